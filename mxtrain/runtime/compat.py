@@ -1,0 +1,122 @@
+"""Stand-ins for what MXNet 1.9 expects of NumPy and Python, and no longer finds there."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import re
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+__all__ = ["in_force", "redirect_imports", "removed_names", "repair_attributes", "repair_recordio"]
+
+_ALIASES: dict[str, Any] = {
+    **{"bool": bool, "int": int, "float": float, "complex": complex, "object": object, "str": str},
+    **{"long": int, "unicode": str, "float_": np.float64, "complex_": np.complex128},
+    **{"string_": np.bytes_, "unicode_": np.str_, "PZERO": 0.0, "NZERO": -0.0, "NAN": math.nan, "NaN": math.nan},
+    **{"Inf": math.inf, "Infinity": math.inf, "infty": math.inf, "PINF": math.inf, "NINF": -math.inf},
+}
+# Each is a function object of its own, since MXNet keys a dispatch table on them.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "alltrue": lambda *args, **kwargs: np.all(*args, **kwargs),
+    "sometrue": lambda *args, **kwargs: np.any(*args, **kwargs),
+    "round_": lambda *args, **kwargs: np.round(*args, **kwargs),
+    "product": lambda *args, **kwargs: np.prod(*args, **kwargs),
+    "cumproduct": lambda *args, **kwargs: np.cumprod(*args, **kwargs),
+    "row_stack": lambda *args, **kwargs: np.vstack(*args, **kwargs),
+    "trapz": lambda *args, **kwargs: vars(np)["trapezoid"](*args, **kwargs),
+    "in1d": lambda *args, **kwargs: np.isin(*args, **kwargs).ravel(),
+    "msort": lambda a: np.sort(a, axis=0),
+    "asscalar": lambda a: a.item(),
+    "asfarray": lambda a, dtype=float: np.asarray(a, dtype if np.issubdtype(dtype, np.inexact) else float),
+}
+_FINANCIAL = ("mirr", "npv", "pmt", "ppmt", "pv", "rate")
+_SCALAR = re.compile(r"np\.(?:(?:u?int|float)\d+\(([^()]*)\)|(True|False)_)")
+
+_in_force: dict[str, None] = {}
+
+
+def in_force() -> list[str]:
+    """Describe the repairs that this process has applied to MXNet."""
+    return list(_in_force)
+
+
+def removed_names() -> dict[str, Any]:
+    """Stand-ins for the aliases and functions that the installed NumPy has removed."""
+    return {name: value for name, value in (_ALIASES | _FUNCTIONS).items() if name not in vars(np)}
+
+
+def _overlay(module: ModuleType, **names: Any) -> ModuleType:
+    """A view of `module` with some names added or replaced."""
+    view = ModuleType(module.__name__)
+    vars(view).update(vars(module), __getattr__=functools.partial(getattr, module), **names)
+    return view
+
+
+def _financial(name: str) -> Callable[..., Any]:
+    def moved(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"NumPy has moved {name} to the package numpy-financial.")
+
+    return moved
+
+
+@functools.cache
+def _old_numpy() -> ModuleType:
+    # NumPy 2 has `bool` again, but as its own scalar type, where MXNet means Python's.
+    return _overlay(np, **{**removed_names(), **{name: _financial(name) for name in _FINANCIAL}, "bool": bool})
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
+
+
+def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    if (name, level) == ("numpy", 0):
+        return _old_numpy()
+    if (name, level) == ("distutils.version", 0):  # MXNet only compares NumPy's version with it
+        return SimpleNamespace(LooseVersion=_version, StrictVersion=_version)
+    return builtins.__import__(name, globals, locals, fromlist, level)
+
+
+def redirect_imports(module: ModuleType) -> None:
+    """Give a module that is about to run, and no other, NumPy with its old names and a `distutils.version`."""
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
+    _in_force["removed NumPy names"] = None
+    if sys.version_info >= (3, 12):
+        _in_force["distutils.version"] = None
+
+
+def _plain(text: str) -> str:
+    """Turn "(np.int64(2), 3)" into "(2, 3)"."""
+    return _SCALAR.sub(r"\1\2", text) if text.startswith(("(", "[")) else text
+
+
+def repair_attributes(base: Any) -> None:
+    """Keep NumPy 2's way of printing scalars out of the operator attributes, which reach C++ as `str(value)`."""
+    if _version(np.__version__) < (2,):
+        return
+    one, many = base.c_str, base.c_str_array
+    base.c_str = lambda text: one(_plain(text) if "np." in text else text)
+    base.c_str_array = lambda texts: many([_plain(text) if "np." in text else text for text in texts])
+    _in_force["NumPy scalars in operator attributes"] = None
+
+
+def repair_recordio(recordio: Any) -> None:
+    """Hand `pack` and `pack_img` arrays that still have `tostring`."""
+    if hasattr(np.ndarray, "tostring"):
+        return
+    old_array: Any = type("ndarray", (np.ndarray,), {"tostring": np.ndarray.tobytes})
+    recordio.np = _overlay(np, asarray=lambda *args, **kwargs: np.asarray(*args, **kwargs).view(old_array))
+    if (cv2 := recordio.cv2) is not None:
+
+        def imencode(*args: Any) -> tuple[bool, Any]:
+            done, encoded = cv2.imencode(*args)
+            return done, encoded.view(old_array) if done else encoded
+
+        recordio.cv2 = _overlay(cv2, imencode=imencode)
+    _in_force["ndarray.tostring in recordio"] = None

@@ -1,0 +1,86 @@
+"""From the ways of naming a device to an `mx.Context` that is known to work."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import re
+
+import mxnet as mx
+
+from mxtrain.errors import ContextError
+from mxtrain.runtime import cuda
+
+__all__ = ["is_cuda_build", "reduces_on_device", "resolve_context", "try_kernel"]
+
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"(cpu|gpu)(?::(\d{1,4})|\((\d{0,4})\))?")
+
+
+def resolve_context(spec: mx.Context | str) -> mx.Context:
+    """The context for an `mx.Context`, or for "cpu", "cpu:1", "gpu", "gpu:1", "gpu(1)" or "auto".
+
+    A GPU that can't run is a ContextError that says why. "auto" is the first GPU that can, or else the CPU.
+    """
+    if isinstance(spec, mx.Context):
+        context = spec
+    else:
+        name = spec.strip().lower() if isinstance(spec, str) else ""
+        match = _NAME.fullmatch(_automatic() if name == "auto" else name)
+        if not match:
+            raise ContextError(
+                f"{spec!r} is not a context. Use an mx.Context, 'cpu', 'cpu:1', 'gpu', 'gpu:1' or 'auto'."
+            )
+        context = mx.Context(match[1], int(match[2] or match[3] or 0))
+    if context.device_id < 0:
+        raise ContextError(f"{context} is not a context: device indices start at 0.")
+    if context.device_type == "gpu":
+        _require_gpu(context.device_id)
+    return context
+
+
+def reduces_on_device(context: mx.Context) -> bool:
+    """Whether to reduce tensors where they lie, not in NumPy. MXTRAIN_REDUCE_ON_DEVICE=1 makes a CPU do so too."""
+    return context.device_type == "gpu" or os.environ.get("MXTRAIN_REDUCE_ON_DEVICE") == "1"
+
+
+@functools.cache
+def is_cuda_build() -> bool:
+    """Whether the loaded MXNet was built with CUDA."""
+    from mxnet.runtime import Features
+
+    return bool(Features().is_enabled("CUDA"))
+
+
+def try_kernel(context: mx.Context) -> None:
+    """Run one of MXNet's own kernels and a matrix product on `context`."""
+    ones = mx.nd.ones((2, 2), context)
+    mx.nd.dot(ones, mx.nd.relu(ones)).asnumpy()
+
+
+@functools.cache  # keeps successes only, so a card that was busy is tried again
+def _require_gpu(index: int) -> None:
+    reasons = cuda.obstacles(index, is_cuda_build(), cuda.driver())
+    if not reasons:
+        try:
+            return try_kernel(mx.gpu(index))
+        except mx.MXNetError as error:
+            reasons = [f"a trial on it failed: {str(error).strip().splitlines()[-1]}"]
+    raise ContextError(f"gpu:{index} can't be used: {' Also, '.join(reasons)} `mxtrain doctor` checks the set-up.")
+
+
+@functools.cache
+def _automatic() -> str:
+    if not is_cuda_build():
+        return "cpu"
+    found = cuda.driver()
+    trial = "import mxnet, mxtrain.runtime.contexts as c; c.try_kernel(mxnet.gpu(int(sys.argv[1])))"
+    for index in range(max(1, len(found.cards))):
+        reasons = cuda.obstacles(index, True, found)
+        works, cause = (False, reasons[0]) if reasons else cuda.run_child(trial, str(index))
+        if works:
+            return f"gpu:{index}"
+        logger.warning("The context 'auto' passes over gpu:%d: %s", index, cause)
+    return "cpu"

@@ -1,0 +1,61 @@
+"""What all tests share: the `context` fixture, the `gpu` marker, a child Python and a quick hypothesis profile."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mxtrain.errors import ContextError
+from mxtrain.runtime import repairs
+
+repairs.install()
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def resolve(name):
+    from mxtrain.runtime.contexts import resolve_context
+
+    return resolve_context(name)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--context", default="cpu", help="the context that tests run on: cpu (default), gpu, gpu:1, ...")
+
+
+def pytest_sessionstart(session):
+    try:
+        resolve(session.config.getoption("--context"))
+    except ContextError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            resolve("gpu")
+        except ContextError as error:
+            pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def context(request):
+    """The `mx.Context` that `--context` names."""
+    return resolve(request.config.getoption("--context"))
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a child Python in a temporary folder. Keywords are environment variables, and None removes one."""
+
+    def run(*args, **variables):
+        env = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+        command = [sys.executable, *map(str, args)]
+        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    return run
