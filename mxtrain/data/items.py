@@ -1,0 +1,84 @@
+"""Items and batches: arrays, alone or as the fields of a tuple or a mapping."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mxtrain.errors import InputError, ShapeError, listed
+
+
+def whole(what: str, value: Any, least: int) -> int:
+    """Return `value` as an int, or refuse it."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{what} must be a whole number, {least} or more, but it is {value!r}.")
+    return int(value)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A NumPy array or an NDArray as a NumPy array, with its dtype and any mask."""
+    return np.asanyarray(value.asnumpy() if hasattr(value, "asnumpy") else value)
+
+
+def fields(item: Any) -> dict[Any, Any]:
+    """An item's fields by name or position. Anything but a tuple or a mapping is one field."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    return dict(enumerate(item if isinstance(item, tuple) else (item,)))
+
+
+def columns(items: Sequence[Any]) -> dict[Any, list[Any]]:
+    """Each field's values in all the items."""
+    rows = [fields(item) for item in items]
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            raise InputError(f"Items of one batch have different fields: {listed(rows[0])} against {listed(row)}.")
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
+def each(fn: Callable[[Any], Any], item: Any) -> Any:
+    """Apply `fn` to every field, however deeply nested."""
+    if isinstance(item, Mapping):
+        return {key: each(fn, value) for key, value in item.items()}
+    if isinstance(item, tuple):
+        return getattr(item, "_make", tuple)(each(fn, value) for value in item)  # a named tuple stays one
+    return fn(item)
+
+
+def copied(value: Any) -> Any:
+    """A copy of an array or a list, so that a `map` that works in place can't change the data."""
+    return value.copy() if isinstance(value, np.ndarray | list) or hasattr(value, "asnumpy") else value
+
+
+def stack(items: Sequence[Any], field: Any = 0) -> Any:
+    """Make one batch of the items."""
+    if isinstance(items[0], Mapping | tuple):
+        batch = {key: stack(values, key) for key, values in columns(items).items()}
+        return batch if isinstance(items[0], Mapping) else tuple(batch.values())
+    if any(item is None for item in items):
+        raise InputError(f"Field {field!r} of an item is None. Does the function given to map return its result?")
+    arrays = [as_array(item) for item in items]
+    for array in arrays:
+        if array.shape != arrays[0].shape:
+            raise ShapeError(
+                f"Field {field!r} has shapes {arrays[0].shape} and {array.shape} in one batch. "
+                "Bring the items to one shape in a map, or use batch_by_length, which pads them."
+            )
+    return np.ma.stack(arrays) if any(isinstance(array, np.ma.MaskedArray) for array in arrays) else np.stack(arrays)
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Put the fields of several items side by side in one."""
+    named = [isinstance(part, Mapping) for part in parts]
+    if not any(named):
+        return tuple(value for part in parts for value in fields(part).values())
+    if not all(named):
+        raise InputError("zip can't join named fields with unnamed ones. Name all of them, or none.")
+    joined = {key: value for part in parts for key, value in part.items()}
+    repeated = [key for key in joined if sum(key in part for part in parts) > 1]
+    if repeated:
+        raise InputError(f"zip got these fields more than once: {listed(repeated)}. Rename them in a map.")
+    return joined
