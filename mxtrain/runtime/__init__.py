@@ -1,0 +1,1 @@
+"""Making MXNet import, threads, contexts and CUDA. Importing this package imports nothing."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.util
 import re
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from mxtrain.errors import ContextError
 
-__all__ = ["NO_DRIVER", "LoadError", "installed_wheels", "loading", "overlap", "reinstall"]
+__all__ = ["NO_DRIVER", "LoadError", "installed_wheels", "loading", "overlap", "reinstall", "require_installed"]
 
 NO_DRIVER = (
     "there is no NVIDIA driver (libcuda.so.1). Install one, for example with `sudo apt-get install nvidia-driver` on "
@@ -37,7 +38,7 @@ _WHEEL = re.compile(r"(mxnet(?:_(?:cu\d+(?:mkl)?|mkl|native))?)-([^-]+)\.dist-in
 
 
 class LoadError(ContextError, ImportError):
-    """MXNet's shared library can't be loaded."""
+    """MXNet is absent, or its shared library can't be loaded."""
 
 
 def installed_wheels() -> dict[str, str]:
@@ -57,6 +58,13 @@ def reinstall(variant: str) -> str:
     if sys.version_info >= (3, 13):  # pip would compile NumPy 1 for MXNet's sake
         steps.append(f"pip install --no-deps {'mxnet' if variant == 'cpu' else 'mxnet-' + variant}==1.9.1")
     return f"`{' && '.join(steps)}` in mxtrain's source folder"
+
+
+def require_installed() -> None:
+    """Raise a LoadError if there is no MXNet at all, as on Python 3.13 before the second step of the installation."""
+    if "mxnet" not in sys.modules and importlib.util.find_spec("mxnet") is None:
+        command = f"pip install {'--no-deps ' if sys.version_info >= (3, 13) else ''}mxnet==1.9.1"
+        raise LoadError(f"MXNet is not installed. Run `{command}`.", name="mxnet")
 
 
 def overlap() -> str | None:

@@ -60,7 +60,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 @contextlib.contextmanager
 def default_in_force() -> Iterator[None]:
-    """Set the default while MXNet's library loads and reads it, and no longer: child processes choose for themselves."""
+    """Set the default while MXNet loads and reads it, and no longer: child processes choose for themselves."""
     global _chosen
     if user_setting():
         yield

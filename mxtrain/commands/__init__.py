@@ -1,0 +1,1 @@
+"""The work behind the `mxtrain` command. These modules load without MXNet."""
