@@ -1,0 +1,7 @@
+"""Metrics that add up in float64, count every real position once, and work wherever an `mx.metric` one does."""
+
+from mxtrain.metrics.base import Metric
+from mxtrain.metrics.classification import Accuracy, CrossEntropy, Perplexity, TopKAccuracy
+from mxtrain.metrics.regression import MAE, MSE, Loss
+
+__all__ = ["MAE", "MSE", "Accuracy", "CrossEntropy", "Loss", "Metric", "Perplexity", "TopKAccuracy"]

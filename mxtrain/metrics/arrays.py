@@ -1,0 +1,71 @@
+"""Reading labels and predictions, and lining their shapes up."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError
+from mxtrain.runtime.contexts import reduces_on_device
+
+Shape = tuple[int, ...]
+
+
+def on_host(what: str, value: Any) -> np.ndarray:
+    """Numbers as a NumPy array, with any mask."""
+    if isinstance(value, mx.nd.NDArray):
+        return value.asnumpy()
+    try:
+        array = np.asanyarray(value)
+    except ValueError as error:
+        raise InputError(f"The {what} are not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"The {what} must be an array of numbers, but got a {type(value).__name__} of {array.dtype}.")
+    return array
+
+
+def predictions(value: Any) -> Any:
+    """Predictions as float32 or float64: an NDArray where it is best reduced in place, or else a NumPy array."""
+    if isinstance(value, mx.nd.NDArray) and reduces_on_device(value.context) and value.size and value.ndim:
+        value = value.as_nd_ndarray().detach()  # a metric has no place on autograd's tape
+        return value if value.dtype in (np.float32, np.float64) else value.astype("float32")
+    array = np.asarray(on_host("predictions", value))
+    if array.dtype.kind != "f":
+        return array.astype(np.float64)
+    return array if array.itemsize >= 4 else array.astype(np.float32)
+
+
+def labels(value: Any, ignore_label: float | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """The labels' values, and which of them are masked or equal to `ignore_label` (None if none can be)."""
+    array = on_host("labels", value)
+    ignored = None
+    if isinstance(array, np.ma.MaskedArray):
+        array, ignored = array.data, np.ma.getmaskarray(array)
+    if ignore_label is not None:
+        marked = np.isnan(array) if math.isnan(ignore_label) else array == ignore_label
+        ignored = marked if ignored is None else ignored | marked
+    return array, ignored
+
+
+def beside(pred: Any, array: np.ndarray, dtype: Any) -> Any:
+    """Copy an array to the predictions' device."""
+    return mx.nd.array(array, pred.context, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def same_positions(first: Shape, second: Shape) -> bool:
+    """Whether one shape is the other with neighbouring axes merged, apart from axes of size 1."""
+    one, other = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (first, second))
+    return math.prod(first) == math.prod(second) and (one <= other or other <= one)
+
+
+def place(index: int, shape: Shape) -> str:
+    """Name a flat position for a message."""
+    row, *rest = map(int, np.unravel_index(index, shape or (1,)))
+    return f"row {row}" + (f", position {', '.join(map(str, rest))}" if rest else "")

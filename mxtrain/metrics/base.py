@@ -1,0 +1,111 @@
+"""What all metrics share: choosing the label and the output, and adding up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError, listed, unknown_name
+
+
+class Metric(mx.metric.EvalMetric):
+    """A mean over positions. A subclass defines `score`, and sets `default_name` and `higher_is_better`.
+
+    `label` and `output` choose among several, by name or index. Positions whose label is `ignore_label`, or is
+    masked, don't count.
+    """
+
+    default_name = ""
+    higher_is_better = False
+
+    def __init__(
+        self,
+        *,
+        label: str | int | None = None,
+        output: str | int | None = None,
+        name: str | None = None,
+        ignore_label: float | None = None,
+    ) -> None:
+        for option, value in (("label", label), ("output", output)):
+            if not isinstance(value, str | Integral | None):
+                raise InputError(f"{option} must be a name or an index, but it is {value!r}.")
+        if not isinstance(ignore_label, Real | None):
+            raise InputError(f"ignore_label must be a number, but it is {ignore_label!r}.")
+        super().__init__(name or self.default_name or type(self).__name__.lower(), has_global_stats=True)
+        self.label, self.output, self.ignore_label = label, output, ignore_label
+
+    def score(self, label: Any, pred: Any, *, axis: int | None = None) -> tuple[float, int]:
+        """One batch's total and the number of positions in it. This changes nothing.
+
+        `axis` is the caller's hint of the class axis; the metric's own `axis` option comes first.
+        """
+        raise NotImplementedError
+
+    def add(self, total: float, count: int) -> None:
+        """Add what `score` returned."""
+        total, count = float(total), int(count)
+        self.sum_metric += total
+        self.num_inst += count
+        self.global_sum_metric += total
+        self.global_num_inst += count
+
+    def update(self, labels: Any, preds: Any) -> None:
+        """Score and add a batch. Each argument is an array, a list of arrays or a mapping of names to arrays."""
+        for total, count in [self.score(*pair) for pair in self._pairs(_named(labels), _named(preds))]:
+            self.add(total, count)
+
+    def update_dict(self, label: Any, pred: Any) -> None:
+        self.update(label, pred)
+
+    def format(self) -> str:
+        """For example `<CrossEntropy: 0.123>`."""
+        return f"<{type(self).__name__}: {self.get()[1]:.3f}>"
+
+    __str__ = __repr__ = format
+
+    def _pairs(self, labels: dict[Any, Any], preds: dict[Any, Any]) -> list[tuple[Any, Any]]:
+        truths, outputs = list(labels.values()), list(preds.values())
+        label, output = choose("label", self.label, labels), choose("output", self.output, preds)
+        if len(truths) == len(outputs):  # they come in pairs, so choosing one side chooses the other
+            label, output = output if label is None else label, label if output is None else output
+        truths = truths if label is None else [truths[label]]
+        outputs = outputs if output is None else [outputs[output]]
+        if len(truths) != len(outputs) or not outputs:
+            raise InputError(
+                f"{self.name} can't pair {len(labels)} labels ({listed(labels)}) with {len(preds)} outputs "
+                f"({listed(preds)}). Choose with label= and output=."
+            )
+        return list(zip(truths, outputs, strict=True))
+
+
+def _named(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if value is None:
+        return {}
+    if isinstance(value, list | tuple) and all(isinstance(entry, np.ndarray | mx.nd.NDArray) for entry in value):
+        return dict(enumerate(value))
+    return {0: value}
+
+
+def choose(what: str, wanted: str | int | None, arrays: dict[Any, Any]) -> int | None:
+    """The index of the wanted label or output, or None if no particular one is wanted."""
+    keys = list(arrays)
+    if wanted is None:
+        return None
+    if not isinstance(wanted, str):
+        if not -len(keys) <= wanted < len(keys):
+            raise InputError(f"There is no {what} with index {wanted}: there are {len(keys)}.")
+        return wanted
+    for name in (wanted, f"{wanted}_output"):
+        if name in keys:
+            return keys.index(name)
+    if keys == [0]:
+        return 0
+    if 0 in keys:
+        raise InputError(f"The {what} {wanted!r} can't be found in a list. Pass a mapping by name, or use an index.")
+    raise unknown_name(what, wanted, keys)
