@@ -70,7 +70,8 @@ def _decode(state: Any) -> Any:
 def fill(folder: Path, name: str, updates: int, params: Arrays, optimizer: Arrays, state: dict[str, Any]) -> None:
     """Write a checkpoint's files into an empty folder, and flush them to the disk."""
     files: dict[str, Any] = {}
-    manifest = dict(format=FORMAT, version=VERSION, name=name, updates=updates, files=files, state=_encode(state))
+    manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "name": name, "updates": updates, "files": files}
+    manifest["state"] = _encode(state)
     with ThreadPoolExecutor(1) as pool:  # The disk works while we compute checksums and write the next file.
         flushes = []
         for filename, arrays in ((PARAMS, params), (OPTIMIZER, optimizer)):

@@ -194,6 +194,11 @@ class Store:
             raise FormatError(f"{path} was renamed: it holds update {manifest['updates']} of {manifest['name']!r}.")
         return manifest
 
+    def read(self, updates: int, path: Path) -> Saved:
+        """Verify and load one of `checkpoints()`."""
+        self._manifest(updates, path)
+        return read_checkpoint(path)
+
     def prune(self, keep: int, protect: Iterable[int] = ()) -> None:
         """Delete what is older than the newest `keep` whole checkpoints, except for the counts in `protect`."""
         _check_count("keep", keep, 1)
@@ -218,8 +223,7 @@ class Store:
             saved, damage = None, []
             for updates, path, _ in listing:
                 try:
-                    self._manifest(updates, path)
-                    saved = read_checkpoint(path)
+                    saved = self.read(updates, path)
                     break
                 except NewerFormatError:
                     raise
