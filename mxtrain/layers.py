@@ -138,11 +138,12 @@ def _window(name: str, operator: Callable[..., Symbol], options: dict[str, Any])
     keys = ("kernel", "stride", "pad", "dilate")
     spread = {key: (options[key],) * rank for key in keys if isinstance(options.get(key), Integral)}
     options = _checked(name, operator, options | spread)
-    if not options.get("global_pool"):
-        _require(kernel is not None and 1 <= rank <= 3, name, f"kernel must have 1 to 3 sizes, but it is {kernel!r}")
-        for key in keys:
-            _require(len(options.get(key, ())) in (0, rank), name, f"{key} must have {rank} sizes, as kernel has")
-        _require(len(options.get("layout", "")) in (0, rank + 2), name, f"layout must have {rank + 2} axes")
+    if options.get("global_pool"):  # it has no window, but oneDNN fails on one of another rank than the data's
+        return {key: value for key, value in options.items() if key not in keys}
+    _require(kernel is not None and 1 <= rank <= 3, name, f"kernel must have 1 to 3 sizes, but it is {kernel!r}")
+    for key in keys:
+        _require(len(options.get(key, ())) in (0, rank), name, f"{key} must have {rank} sizes, as kernel has")
+    _require(len(options.get("layout", "")) in (0, rank + 2), name, f"layout must have {rank + 2} axes")
     return options
 
 
@@ -163,9 +164,8 @@ def pooling(name: str, data: Symbol, kernel: _Sizes | None = None, pool_type: st
     """Pooling over windows of size `kernel`, or over everything with `global_pool=True`. The default stride is 1."""
     options = _window(name, mx.sym.Pooling, dict(options, data=data, kernel=kernel, pool_type=pool_type))
     _require(pool_type != "lp" or "p_value" in options, name, "pool_type 'lp' needs a p_value of 1, 2 or 3")
-    if not options.get("global_pool"):
-        fits = all(pad < size for pad, size in zip(options.get("pad", ()), options["kernel"], strict=False))
-        _require(fits, name, "pad must be smaller than kernel, or some windows hold nothing but padding")
+    fits = all(pad < size for pad, size in zip(options.get("pad", ()), options.get("kernel", ()), strict=False))
+    _require(fits, name, "pad must be smaller than kernel, or some windows hold nothing but padding")
     return _layer(name, mx.sym.Pooling, options)
 
 

@@ -47,7 +47,7 @@ def _unpacked(file: Path, stack: ExitStack) -> tuple[Any, int]:
         magic = stream.read(2)
         stream.seek(0)
         if magic == b"\x1f\x8b":
-            stream, room = stack.enter_context(gzip.GzipFile(fileobj=stream)), room * _MAX_RATIO
+            stream, room = stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")), room * _MAX_RATIO
         elif magic == b"PK":
             archive = stack.enter_context(zipfile.ZipFile(stream))
             members = [m for m in archive.infolist() if not m.is_dir() and not Path(m.filename).name.startswith(".")]

@@ -105,9 +105,10 @@ def _download(source: str, cache: str | os.PathLike[str] | None, mirrors: Sequen
                 except (OSError, ValueError) as error:  # the network or the disk; a wrong checksum
                     failures.append(f"\n  {base}/{name}.gz: {error}")
             else:
+                tried = "".join(failures) or " nothing"
                 raise InputError(
                     f"{source} can't be downloaded. Put {listed(f'{name}.gz' for name, _ in wanted[done:])} in "
-                    f"{folder}, or use 'fashion-sample', which needs no download. Tried:{''.join(failures) or ' nothing'}"
+                    f"{folder}, or use 'fashion-sample', which needs no download. Tried:{tried}"
                 )
     finally:
         quiet.setLevel(level)

@@ -53,6 +53,11 @@ def labels(value: Any, ignore_label: float | None) -> tuple[np.ndarray, np.ndarr
     return array, ignored
 
 
+def extremes(array: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value, or NaN twice. On small arrays this is several times as fast as min and max."""
+    return array.item(array.argmin()), array.item(array.argmax())
+
+
 def beside(pred: Any, array: np.ndarray, dtype: Any) -> Any:
     """Copy an array to the predictions' device."""
     return mx.nd.array(array, pred.context, dtype)

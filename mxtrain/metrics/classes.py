@@ -30,10 +30,12 @@ def rows(label: Any, pred: Any, axis: int | None, ignore_label: float | None) ->
         raise ShapeError(f"The class axis is {axis}, but the predictions have shape {pred.shape}.")
     axes = (pred.ndim - 1, 1) if axis is None else (axis % pred.ndim,)
     fitting = _fitting(label.shape, pred.shape, axes)
+    if axis is None and pred.ndim == 3 and pred.shape[1] == 1 < pred.shape[2] and label.shape == pred.shape:
+        fitting = () if (label.sum(2) == 1).all() else fitting  # one-hot sequences of one step, not a sigmoid channel
     if fitting:
         axis, positions = _class_axis(pred, fitting), label.shape
         target = label.ravel()
-        ignored = arrays.labels(target, ignore_label)[1]
+        ignored = None if ignore_label is None else arrays.labels(target, ignore_label)[1]
         if masked is not None:
             ignored = masked.ravel() if ignored is None else ignored | masked.ravel()
     elif arrays.same_positions(label.shape, pred.shape) and (
@@ -75,7 +77,7 @@ def _fitting(label: Shape, pred: Shape, axes: Shape) -> Shape:
 
 def _class_axis(array: Any, axes: Shape) -> int:
     """Where the shapes allow two axes, take the first unless the values add up to 1 along the second alone."""
-    if len(set(axes)) == 1 or not array.size:
+    if axes[0] == axes[-1] or not array.size:
         return axes[0]
     sample = arrays.on_host("predictions", array[:1])
     with np.errstate(invalid="ignore"):
@@ -103,7 +105,8 @@ def checked(target: np.ndarray, columns: int, kept: np.ndarray | None, positions
         )
     else:
         top = max(columns, 2) - 1
-        if target.min() >= 0 and target.max() <= top:  # false for NaN
+        low, high = arrays.extremes(target)
+        if low >= 0 and high <= top:  # false for NaN
             ids = target.astype(np.intp)
             if target.dtype.kind != "f" or not np.count_nonzero(ids != target):
                 return ids

@@ -44,15 +44,17 @@ class _Classification(Metric):
         return float(total), len(target)
 
     def _host_total(self, target: np.ndarray, pred: np.ndarray, check: bool) -> tuple[float, bool]:
-        if np.count_nonzero(np.isfinite(pred)) < pred.size:
+        low, high = arrays.extremes(pred)
+        if not -math.inf < low <= high < math.inf:
             if not self.higher_is_better:
                 return math.nan, False
             finite = np.isfinite(pred).all(1)
             target, pred = target[finite], pred[finite]
-            if not len(target):
-                return 0.0, False
-        if check and (pred.min() < -1e-6 or abs(pred.sum(1) - 1).max() > classes.SLACK):
-            return math.nan, True
+            return self._host_total(target, pred, check) if len(target) else (0.0, False)
+        if check:
+            least, most = arrays.extremes(np.add.reduce(pred, 1))
+            if low < -1e-6 or least < 1 - classes.SLACK or most > 1 + classes.SLACK:
+                return math.nan, True
         return self._on_host(target, pred), False
 
     def _device_total(self, target: np.ndarray, pred: Any, check: bool) -> tuple[float, bool]:
@@ -80,9 +82,9 @@ class TopKAccuracy(_Classification):
     higher_is_better = True
 
     def __init__(self, top_k: int = 5, **options: Any) -> None:
-        if not isinstance(top_k, Integral) or top_k < 1:
+        if not isinstance(top_k, int | np.integer) or top_k < 1:
             raise InputError(f"top_k must be a whole number, 1 or more, but it is {top_k!r}.")
-        self.top_k = int(top_k)
+        self.top_k: int = int(top_k)
         self.default_name = self.default_name or f"top_k_accuracy_{top_k}"
         super().__init__(**options)
 
@@ -136,14 +138,14 @@ class CrossEntropy(_Classification):
     _needs_probabilities = True
 
     def _on_host(self, target: np.ndarray, pred: np.ndarray) -> float:
-        chosen = pred if target.ndim == 2 else pred[np.arange(len(target)), target][:, None]
+        rows = np.arange(len(target))
+        logs = (pred.T if target.ndim == 2 else pred[rows, target]).astype(np.float64)  # rows on the last axis
         if self.from_logits:
-            top = pred.max(1, keepdims=True)
-            normaliser = np.log(np.exp(pred - top).sum(1, np.float64, keepdims=True))
-            logs = chosen.astype(np.float64) - top - normaliser
+            top = pred[rows, pred.argmax(1)]
+            logs = logs - top - np.log(np.add.reduce(np.exp(pred - top[:, None]), 1, np.float64))
         else:
-            logs = np.log(np.maximum(chosen, _FLOOR, dtype=np.float64))
-        return 0.0 - (logs * target if target.ndim == 2 else logs).sum()
+            logs = np.log(np.maximum(logs, _FLOOR))
+        return 0.0 - np.add.reduce(logs * target.T if target.ndim == 2 else logs, None)
 
     def _on_device(self, target: np.ndarray, pred: Any) -> Any:
         labels = arrays.beside(pred, target, pred.dtype)

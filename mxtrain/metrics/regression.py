@@ -13,41 +13,40 @@ from mxtrain.metrics.base import Metric, choose
 
 
 class _Distance(Metric):
-    _power: int
+    _squared: bool
 
     def score(self, label: Any, pred: Any, *, axis: int | None = None) -> tuple[float, int]:
         (label, ignored), pred = arrays.labels(label, self.ignore_label), arrays.predictions(pred)
         if not arrays.same_positions(label.shape, pred.shape):
             raise ShapeError(f"Labels of shape {label.shape} don't fit predictions of shape {pred.shape}.")
         good = np.isfinite(label) if ignored is None else np.isfinite(label) | ignored
-        if not good.all():
+        if np.count_nonzero(good) < good.size:
             bad = int(good.argmin())
             raise InputError(
                 f"The label in {arrays.place(bad, label.shape)} is {label.flat[bad]}, but it must be finite. "
                 "To leave such labels out, use ignore_label=."
             )
+        target = label.ravel() if ignored is None else np.where(ignored, 0, label).ravel()
         pred = pred.reshape((pred.size,)).astype("float64")
-        target = label.ravel() if isinstance(pred, np.ndarray) else arrays.beside(pred, label.ravel(), np.float64)
-        with np.errstate(all="ignore"):
-            errors = pred - target
-            errors = (
-                errors * errors if self._power == 2 else abs(errors) if isinstance(errors, np.ndarray) else errors.abs()
-            )
-        return _total(errors, ignored)
+        if isinstance(pred, np.ndarray):
+            errors = abs(pred - target)
+        else:
+            errors = (pred - arrays.beside(pred, target, np.float64)).abs()
+        return _total(errors * errors if self._squared else errors, ignored)
 
 
 class MSE(_Distance):
     """The mean squared error over all elements."""
 
     default_name = "mse"
-    _power = 2
+    _squared = True
 
 
 class MAE(_Distance):
     """The mean absolute error over all elements."""
 
     default_name = "mae"
-    _power = 1
+    _squared = False
 
 
 class Loss(Metric):
@@ -60,7 +59,8 @@ class Loss(Metric):
         if label is not None and (self.ignore_label is not None or isinstance(label, np.ma.MaskedArray)):
             label, marked = arrays.labels(label, self.ignore_label)
             ignored = marked if arrays.same_positions(label.shape, pred.shape) else None
-        total, count = _total(pred.reshape((pred.size,)).astype("float64"), ignored)
+        with np.errstate(invalid="ignore"):
+            total, count = _total(pred.reshape((pred.size,)).astype("float64"), ignored)
         return (np.nan if total == -np.inf else total), count  # minus infinity would be the best loss of all
 
     def _pairs(self, labels: dict[Any, Any], preds: dict[Any, Any]) -> list[tuple[Any, Any]]:
@@ -74,8 +74,7 @@ class Loss(Metric):
 def _total(values: Any, ignored: np.ndarray | None) -> tuple[float, int]:
     count = int(values.size - (0 if ignored is None else np.count_nonzero(ignored)))
     if isinstance(values, np.ndarray):
-        with np.errstate(all="ignore"):
-            return float((values if ignored is None else values[~ignored.ravel()]).sum()), count
+        return float(np.add.reduce(values if ignored is None else values[~ignored.ravel()])), count
     if ignored is not None:
         values = nd.where(arrays.beside(values, ignored.ravel(), np.uint8), nd.zeros_like(values), values)
     return float(values.sum().asscalar()), count
