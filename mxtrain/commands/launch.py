@@ -48,11 +48,12 @@ def launch(script: str, args: Sequence[str] = (), *, workers: int, servers: int 
     with _caught_signals() as received:
         try:
             services["the scheduler"] = _start(serve, env, DMLC_ROLE="scheduler", OMP_NUM_THREADS="1")
-            for index in range(servers):
-                services[f"server {index}"] = _start(serve, env, DMLC_ROLE="server", OMP_NUM_THREADS="1")
-            for index in range(workers):
-                work = ["-m", "mxtrain", "run", "--", script, *args]
-                team[f"worker {index}"] = _start(work, env, DMLC_ROLE="worker", DMLC_RANK=str(index))
+            for _ in range(servers):
+                process = _start(serve, env, DMLC_ROLE="server", OMP_NUM_THREADS="1")
+                services[f"a server (pid {process.pid})"] = process
+            for _ in range(workers):  # the scheduler gives out the ranks, so we don't know them
+                process = _start(["-m", "mxtrain", "run", "--", script, *args], env, DMLC_ROLE="worker")
+                team[f"a worker (pid {process.pid})"] = process
             code, message = _watch(team, services, received, grace)
         finally:
             _kill([*team.values(), *services.values()])
@@ -123,11 +124,11 @@ def _watch(team: _Processes, services: _Processes, received: list[int], grace: f
     for process in team.values():
         process.send_signal(signal.SIGINT if received[0] == signal.SIGINT else signal.SIGTERM)
     deadline = time.monotonic() + grace
-    while running := [name for name, process in team.items() if process.poll() is None]:
+    while running := sum(process.poll() is None for process in team.values()):
         if len(received) > 1 or time.monotonic() >= deadline:
             break
         time.sleep(_POLL_SECONDS)
-    killed = f"; {', '.join(running)} had to be killed" if running else ""
+    killed = f"; {running} of {len(team)} workers had to be killed" if running else ""
     return 128 + received[0], f"stopped by {signal.Signals(received[0]).name}{killed}."
 
 

@@ -64,7 +64,7 @@ def require_installed() -> None:
     """Raise a LoadError if there is no MXNet at all, as on Python 3.13 before the second step of the installation."""
     if "mxnet" not in sys.modules and importlib.util.find_spec("mxnet") is None:
         command = f"pip install {'--no-deps ' if sys.version_info >= (3, 13) else ''}mxnet==1.9.1"
-        raise LoadError(f"MXNet is not installed. Run `{command}`.", name="mxnet")
+        raise LoadError(f"MXNet is not installed. Run `{command}`.")
 
 
 def overlap() -> str | None:
@@ -103,4 +103,4 @@ def loading() -> Iterator[None]:
                     ctypes.CDLL(str(path))  # the system's loader then knows it by name
         yield
     except OSError as error:
-        raise LoadError(f"MXNet can't be loaded: {_explain(error)}", name="mxnet") from error
+        raise LoadError(f"MXNet can't be loaded: {_explain(error)}") from error

@@ -33,7 +33,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "in1d": lambda *args, **kwargs: np.isin(*args, **kwargs).ravel(),
     "msort": lambda a: np.sort(a, axis=0),
     "asscalar": lambda a: a.item(),
-    "asfarray": lambda a, dtype=float: np.asarray(a, dtype if np.issubdtype(dtype, np.inexact) else float),
 }
 _FINANCIAL = ("mirr", "npv", "pmt", "ppmt", "pv", "rate")
 _SCALAR = re.compile(r"np\.(?:(?:u?int|float)\d+\(([^()]*)\)|(True|False)_)")
@@ -67,8 +66,9 @@ def _financial(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _old_numpy() -> ModuleType:
+    names = removed_names() | {name: _financial(name) for name in _FINANCIAL}
     # NumPy 2 has `bool` again, but as its own scalar type, where MXNet means Python's.
-    return _overlay(np, **{**removed_names(), **{name: _financial(name) for name in _FINANCIAL}, "bool": bool})
+    return _overlay(np, **names | {"bool": bool, "compat": SimpleNamespace(basestring=str)})
 
 
 def _version(text: str) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ def driver(library: str = "libcuda.so.1") -> Driver:
     count = ctypes.c_int()
     status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     if status == _STUB:
-        return Driver(problem=f"only a stub of the driver is on the library path: {builds.NO_DRIVER}")
+        return Driver(problem=f"apart from a stub on the library path, {builds.NO_DRIVER}")
     if status not in (0, _NO_DEVICE):
         return Driver(problem=f"the NVIDIA driver doesn't start (CUDA error {status}). Check it with `nvidia-smi`.")
     if not count.value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -58,6 +59,14 @@ def _quotas(root: Path) -> Iterator[float]:
                 yield int(quota) / int(period)
 
 
+def _openmp_is_loaded() -> bool:
+    try:
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def default_in_force() -> Iterator[None]:
     """Set the default while MXNet loads and reads it, and no longer: child processes choose for themselves."""
@@ -67,9 +76,11 @@ def default_in_force() -> Iterator[None]:
         return
     workers = os.environ.get(LOCAL_WORKERS, "")
     count = max(1, usable_cores() // max(1, int(workers) if workers.isdecimal() else 1))
-    os.environ["OMP_NUM_THREADS"] = str(count)
+    # OpenMP reads its variable once. If another package has loaded it already, MXNet's own limit has to do.
+    variable = "MXNET_OMP_MAX_THREADS" if _openmp_is_loaded() else "OMP_NUM_THREADS"
+    os.environ[variable] = str(count)
     try:
         yield
         _chosen = count
     finally:
-        del os.environ["OMP_NUM_THREADS"]
+        del os.environ[variable]
