@@ -79,6 +79,8 @@ class _Reader:
         if stored is None:
             return self.values(flag, shape)
         layouts = [(self.number("I"), self.shape()) for _ in range(storage)]
+        # MXNet may write the stored shape before the array is computed, so its length is taken from the last index.
+        stored = layouts[-1][1][:1] + stored[1:]
         return _sparse(shape, self.values(flag, stored), [self.values(*layout) for layout in layouts])
 
 

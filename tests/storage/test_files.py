@@ -165,6 +165,13 @@ def test_sparse_arrays(tmp_path, storage, scale):
     assert_same(stock_load(tmp_path / "a.npz"), {"w": dense})
 
 
+def test_sparse_array_that_was_saved_while_still_being_computed(tmp_path):
+    header = struct.pack("<3I2qI2q3I2Iq", 0xF993FAC9, 1, 2, 0, 1, 2, 2, 1, 1, 0, 0, 6, 1, 1)  # It claims 0 stored rows.
+    (path := tmp_path / "a.params").write_bytes(params_file(header + struct.pack("<fq", 5, 1)))
+    for loaded in stock_load(path), mt.load_params(path):
+        assert loaded["w"].asnumpy().tolist() == [[0], [5]]
+
+
 def test_bfloat16_becomes_float32(tmp_path):
     bits = struct.pack("<2H", 0x3FC0, 0xC000)
     for data in (
