@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cumproduct": lambda *args, **kwargs: np.cumprod(*args, **kwargs),
     "row_stack": lambda *args, **kwargs: np.vstack(*args, **kwargs),
     "trapz": lambda *args, **kwargs: vars(np)["trapezoid"](*args, **kwargs),
-    "in1d": lambda *args, **kwargs: np.isin(*args, **kwargs).ravel(),
+    "in1d": lambda *args, **kwargs: np.isin(*args, **kwargs).reshape(-1),
     "msort": lambda a: np.sort(a, axis=0),
     "asscalar": lambda a: a.item(),
 }
