@@ -94,7 +94,9 @@ class Arrays(Stage):
         self.description = [{"items": self.length}]
 
     def get(self, when: When, index: int) -> Any:
-        return self._item([items.copied(array[index]) for array in self.arrays])
+        # Indexed plainly, a masked number would lose its type.
+        rows = [array[index, ...] if np.ma.isMaskedArray(array) else array[index] for array in self.arrays]
+        return self._item([items.copied(row) for row in rows])
 
     def gather(self, when: When, indices: np.ndarray) -> Any:
         return self._item([array[indices] for array in self.arrays])

@@ -22,8 +22,8 @@ def rows(label: Any, pred: Any, axis: int | None, ignore_label: float | None) ->
     The targets are class ids, or a distribution in each row. One column of scores stands for two classes.
     """
     label, masked = arrays.labels(label, None)
-    if not pred.ndim:
-        raise ShapeError("The predictions are a single number, but class scores need a row for each label.")
+    if not pred.ndim or 0 in pred.shape[1:]:
+        raise ShapeError(f"The predictions have shape {pred.shape}, but each label needs a row of class scores.")
     if pred.ndim == 1:
         pred, axis = pred.reshape((len(pred), 1)), 1
     if axis is not None and not -pred.ndim <= axis < pred.ndim:

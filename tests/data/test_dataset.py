@@ -36,6 +36,12 @@ def test_large_ids_keep_their_value():
             assert batch.dtype == np.int64 and batch.tolist() == ids.tolist()
 
 
+def test_masked_labels_keep_their_mask_and_type():
+    data = mt.Dataset.from_arrays(np.ma.array([1, 2], np.int32, mask=[0, 1]))
+    for (batch,) in (data.batch(2)[0], data.map(tuple).batch(2)[0]):
+        assert batch.dtype == np.int32 and batch.tolist() == [1, None]
+
+
 def test_no_row_is_lost():
     assert sorted(sum(values(numbers(10_000).shuffle(0).batch(128)), [])) == list(range(10_000))
 

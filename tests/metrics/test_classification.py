@@ -104,6 +104,11 @@ def test_constant_scores_are_no_better_than_chance(value):
     assert value(mt.Accuracy(), np.arange(8), np.zeros((8, 8))) == 0.125
 
 
+def test_sparse_predictions(context, monkeypatch):
+    monkeypatch.setenv("MXTRAIN_REDUCE_ON_DEVICE", "1")
+    assert mt.Accuracy().score([0, 1], mx.nd.array(P, context).tostype("csr")) == (1, 2)
+
+
 def test_half_precision(value):
     assert value(mt.CrossEntropy(), [0, 0], np.array(P, np.float16)) == approx(0.164, abs=1e-3)
 
@@ -144,6 +149,7 @@ def test_a_bad_label_is_named_with_its_row(value, bad):
     [
         (np.zeros(3), (2, 2), mt.ShapeError, r"\(3,\).*\(2, 2\)"),
         (np.zeros((3, 2)), (2, 3, 5), mt.ShapeError, r"\(3, 2\).*\(2, 3, 5\)"),
+        (np.zeros(2), (2, 0), mt.ShapeError, r"\(2, 0\)"),
         (np.ones((2, 2)), (2, 2), mt.InputError, "one-hot"),
         (np.array(["a", "b"]), (2, 2), mt.InputError, "numbers"),
     ],
