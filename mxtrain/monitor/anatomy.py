@@ -1,0 +1,135 @@
+"""What the tensors of a graph are, and which outputs of MXNet's backward graph are their gradients."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import mxnet as mx
+
+from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.monitor.records import Origin
+
+Entry = tuple[str, int, int]  # In the backward graph: a node's name, which node of that name, and which output
+
+_PASS_ON = {"elemwise_add", "add_n", "_grad_add"}  # They hand their gradient on, and have no backward node.
+_CONSTANT = {"BlockGrad", "zeros_like", "ones_like", "shape_array", "size_array"}
+_LAYERS = {"FullyConnected", "Convolution", "Deconvolution", "BatchNorm", "RNN"}
+_PARAMETER = re.compile(r"(weight|bias|gamma|beta|alpha|parameters)$")
+_DATA = re.compile(r"(data|label)\d*$")
+
+
+def _takes_labels(node: Node, slot: int) -> bool:
+    """Whether an input holds labels or ids, whose gradient means nothing and may be garbage."""
+    labelled = node.op.endswith("Output") or node.op in ("pick", "take", "softmax_cross_entropy", "CTCLoss")
+    return slot >= 1 if labelled else slot == 0 and node.op in ("Embedding", "one_hot", "where")
+
+
+def _operator(node: Node) -> str:
+    return node.options.get("act_type", "leaky") if node.op in ("Activation", "LeakyReLU") else node.op
+
+
+class Anatomy:
+    """The visible tensors of a symbol under MXNet's names for them."""
+
+    def __init__(self, symbol: mx.sym.Symbol) -> None:
+        graph, named = Graph.parse_with_names(symbol)
+        self.nodes = [node for node in graph.nodes() if not node.is_variable]
+        self._names = {(tensor.node.name, tensor.output): name for name, tensor in named.items()}
+        self.readers: dict[Tensor, list[tuple[Node, int]]] = defaultdict(list)
+        self._differentiable = {tensor.node for tensor in graph.outputs}
+        for node in reversed(self.nodes):
+            for slot, tensor in enumerate(node.inputs):
+                if node in self._differentiable and not _takes_labels(node, slot):
+                    self._differentiable.add(tensor.node)
+                    self.readers[tensor].append((node, slot))
+        self.heads = set(graph.outputs)
+        self.tensors = named
+        self.origins = {name: self._origin(name, tensor.node) for name, tensor in named.items()}
+        self.gradients = {name: self.gradient(self.origins[name]) for name in named if self.readers[named[name]]}
+        self.by_name = {node.name: node for node in self.nodes}
+
+    def name(self, tensor: Tensor) -> str:
+        return self._names.get((tensor.node.name, tensor.output), tensor.node.name)
+
+    def _origin(self, name: str, node: Node) -> Origin:
+        if node.is_variable:
+            return Origin(name, "input", name)
+        return Origin(name, "activation", node.name, _operator(node), tuple(map(self.name, node.inputs)))
+
+    def gradient(self, origin: Origin) -> Origin:
+        tensor = self.tensors.get(origin.name)
+        if not tensor or not self.readers[tensor]:
+            return origin.gradient()
+        readers = list(dict.fromkeys(node for node, _ in self.readers[tensor]))
+        op = "gradient of " + " and ".join(f"{_operator(node)} ({node.name})" for node in readers)
+        inputs = [f"{self.name(Tensor(node))}_backward" for node in readers]
+        return origin.gradient(op, inputs + [self.name(t) for node in readers for t in node.inputs])
+
+    def is_weight(self, name: str, has_gradient: bool) -> bool:
+        """Tell weights from data in an executor, which knows only arguments."""
+        if _PARAMETER.search(name):
+            return True
+        readers = self.readers[self.tensors[name]]
+        if any(node.op in _LAYERS for node, _ in readers):
+            return all(slot > 0 for node, slot in readers if node.op in _LAYERS)
+        return has_gradient and bool(readers) and not _DATA.search(name) and name != next(iter(self.tensors))
+
+    def gradient_entries(self, listing: str) -> dict[Entry, list[str]]:
+        """Which tensors each entry of the backward graph is the gradient of. `listing` is an executor's `debug_str()`.
+
+        The listing links nodes by name, and all sums of gradients have the same one. So this repeats the way
+        MXNet derives gradients, and keeps only what the listing confirms.
+        """
+        backward = _Listing(listing)
+        repeated = {name for name, count in Counter(node.name for node in self.nodes).items() if count > 1}
+        found: dict[Tensor, Entry] = {}
+
+        def parts(tensor: Tensor) -> Iterator[Entry | None]:
+            for node, slot in self.readers[tensor]:
+                entry = f"{node.name}_backward", 0, slot - (node.op == "where")
+                if node.op in _PASS_ON:
+                    yield found.get(Tensor(node))
+                elif node.name not in repeated and (entry[0], entry[2]) in backward.used:
+                    yield entry
+                elif node.op not in _CONSTANT:
+                    yield None
+
+        outputs = defaultdict(list)
+        for tensor in list(self.readers):
+            outputs[tensor.node].append(tensor)
+        for node in reversed(self.nodes):
+            for tensor in outputs[node] if node.name not in repeated else ():
+                terms = list(parts(tensor))
+                known = [term for term in terms if term]
+                entry = known[0] if len(known) == 1 else backward.sum_of(known)
+                read_by_own = backward.inputs.get(f"{node.name}_backward")
+                certain = len(known) == len(terms) and tensor not in self.heads
+                if entry and ((entry[0], entry[2]) in read_by_own if read_by_own else certain):
+                    found[tensor] = entry
+        entries = defaultdict(list)
+        for tensor, entry in found.items():
+            entries[entry].append(self.name(tensor))
+        return entries
+
+
+class _Listing:
+    """The links between the nodes that an executor's `debug_str` lists."""
+
+    def __init__(self, text: str) -> None:
+        self.inputs: dict[str, list[tuple[str, int]]] = {}
+        self.used: set[tuple[str, int]] = set()
+        self._sums: dict[tuple[tuple[str, int], ...], list[Entry]] = defaultdict(list)
+        count = 0
+        for name, lines in re.findall(r"^Op:.*?, Name=(.*)\nInputs:\n((?:\t.*\n)*)", text, re.MULTILINE):
+            links = [(source, int(index)) for source, index in re.findall(r"\]=(.*)\((\d+)\)", lines)]
+            self.inputs[name] = links
+            self.used.update(links)
+            if name == "sum_grad":
+                self._sums[tuple(sorted(links))].append((name, count, 0))
+                count += 1
+
+    def sum_of(self, terms: list[Entry]) -> Entry | None:
+        candidates = self._sums.get(tuple(sorted((name, output) for name, _, output in terms)), [])
+        return candidates[0] if len(candidates) == 1 else None

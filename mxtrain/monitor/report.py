@@ -1,0 +1,217 @@
+"""A bounded journal of a run, and the HTML page that shows it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import NamedTuple
+
+import attrs
+
+from mxtrain.monitor.plots import Line, bars, number, plot
+from mxtrain.monitor.records import Finding, Record
+
+MAX_POINTS = 128  # For each curve
+MAX_CURVES = 4000
+
+_STYLE = """
+body{font:14px/1.4 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:1120px;margin:24px auto;padding:0 16px}
+h1{font-size:24px;margin:0}h2,summary{font-size:17px;font-weight:600;margin:22px 0 4px}summary{cursor:pointer}
+p{margin:2px 0 6px}.note,small,th{color:#5b6675}figure{margin:6px 0}figcaption b{margin-right:6px}
+.row{display:flex;flex-wrap:wrap;gap:0 28px}.finding{border-left:4px solid #c0392b;background:#fdf3f1;
+padding:6px 12px;margin:8px 0}.finding ul{margin:2px 0;padding-left:18px;max-height:13em;overflow:auto}
+li{white-space:pre-wrap}table{border-collapse:collapse;width:100%}td{border-top:1px solid #e3e7ec;padding:2px 8px 2px 0}
+th{position:sticky;top:0;background:#fff;text-align:left;font-weight:500;padding:4px 0}
+td:first-child{overflow-wrap:anywhere}small{display:block}.flagged td:first-child{color:#c0392b;font-weight:600}
+svg{display:block;max-width:100%}text{font-size:10px;fill:#5b6675}.grid{stroke:#e3e7ec}.bad{stroke:#c0392b}
+polyline{fill:none;stroke:currentColor;stroke-width:1.4}circle,.bars{fill:currentColor}.main,.bars{color:#2166ac}
+.second{color:#c96a00}.faint{color:#8fa6bf}
+"""
+
+
+class Point(NamedTuple):
+    step: int
+    value: float  # A score, an update's relative size, or the RMS
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+
+@attrs.define
+class Curve:
+    """Evenly spaced points and the latest one. When it is full, every other point goes."""
+
+    points: list[Point] = attrs.field(factory=list)
+    last: Record | None = None  # Without its value, which may be large
+    count: int = 0
+    stride: int = 1
+
+    def add(self, point: Point) -> None:
+        if (self.count - 1) % self.stride:
+            self.points.pop()
+        if len(self.points) == MAX_POINTS:
+            self.points, self.stride = self.points[::2], self.stride * 2
+        self.points.append(point)
+        self.count += 1
+
+    def line(self, field: str = "value") -> Line:
+        return [(point.step, getattr(point, field)) for point in self.points]
+
+
+def _figure(title: str, legend: Mapping[str, str], picture: str) -> str:
+    keys = " ".join(f'<span class="{style}">{escape(text)}</span>' for style, text in legend.items())
+    return f"<figure><figcaption><b>{escape(title)}</b> {keys}</figcaption>{picture}</figure>"
+
+
+def _section(title: str, note: str, figures: Sequence[str]) -> str:
+    return f'<h2>{title}</h2><p class="note">{note}</p><div class="row">{"".join(figures)}</div>' if figures else ""
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.curves: dict[str, Curve] = {}
+        self.scores: dict[str, Curve] = {}
+        self.findings: list[Finding] = []
+        self.samples = self.step = 0
+        self.full = False
+
+    def _curve(self, curves: dict[str, Curve], name: str) -> Curve:
+        if name not in curves and len(curves) >= MAX_CURVES:
+            self.full = True
+            return Curve()
+        return curves.setdefault(name, Curve())
+
+    def write_records(self, records: Sequence[Record]) -> None:
+        self.samples += 1
+        for record in records:
+            stats, curve = record.stats, self._curve(self.curves, record.name)
+            value = record.value if record.kind == "update" else stats.rms if stats.finite else math.nan
+            curve.add(Point(record.step, value, stats.mean if stats.finite else math.nan, stats.min, stats.max))
+            curve.last = attrs.evolve(record, value=None)
+            self.step = max(self.step, record.step)
+
+    def write_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        self.step = max(self.step, step)
+        for name, value in scores.items():
+            self._curve(self.scores, name).add(Point(step, value))
+
+    def write_finding(self, finding: Finding) -> None:
+        self.step = max(self.step, finding.step)
+        self.findings.append(finding)
+
+    def flush(self) -> None:
+        """A journal lives in memory."""
+
+    def page(self, title: str) -> str:
+        return _Page(self).html(title)
+
+
+class _Page:
+    def __init__(self, journal: Journal) -> None:
+        self.journal, self.curves = journal, journal.curves
+        self.flagged = {finding.layer for finding in journal.findings}
+        # One row for each tensor, also where the pattern chose only its gradient or its updates.
+        self.rows: dict[str, Record] = {}
+        for curve in self.curves.values():
+            if record := curve.last:
+                suffix = {"gradient": "_backward", "update": "_update"}.get(record.kind, "")
+                kind = {"gradient": record.of, "update": "weight"}.get(record.kind, record.kind)
+                name = record.name.removesuffix(suffix)
+                if not suffix or name not in self.curves:
+                    self.rows.setdefault(name, attrs.evolve(record, kind=kind))
+        shared = os.path.commonprefix([row.layer for row in self.rows.values() if row.kind == "weight"])
+        self.prefix = shared[: shared.rfind("_") + 1]
+
+    def _names(self, *kinds: str) -> list[str]:
+        return [name for name, row in self.rows.items() if row.kind in kinds]
+
+    def _findings(self) -> str:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for finding in self.journal.findings:
+            item = (
+                f"<li><b>{escape(str(finding.layer))}</b>, step {finding.step:d}: {escape(str(finding.evidence))}</li>"
+            )
+            groups.setdefault((str(finding.problem), str(finding.remedy)), []).append(item)
+        boxes = [
+            f'<div class="finding"><b>{escape(problem)}.</b> {escape(remedy)}<ul>{"".join(items)}</ul></div>'
+            for (problem, remedy), items in groups.items()
+        ]
+        return "<h2>Findings</h2>" + ("".join(boxes) or "<p>The checks found nothing wrong in the sampled steps.</p>")
+
+    def _scores(self) -> str:
+        scores, figures = self.journal.scores, []
+        for name in dict.fromkeys(name.removeprefix("validation ") for name in scores):
+            pairs = ("main", "training", name), ("second", "validation", f"validation {name}")
+            curves = {(style, label): scores[key] for style, label, key in pairs if key in scores}
+            legend = {style: f"{label} {number(curve.points[-1].value)}" for (style, label), curve in curves.items()}
+            figures.append(_figure(name, legend, plot([(style, curve.line()) for (style, _), curve in curves.items()])))
+        return _section("Loss and metrics", "", figures)
+
+    def _profile(self, title: str, names: list[str], suffix: str) -> list[str]:
+        names = [name for name in names if name + suffix in self.curves]
+        if not names:
+            return []
+        series = [self.curves[name + suffix].points for name in names]
+        moments = {"faint": 0, "main": -1}
+        lines = [(style, [(x, points[at].value) for x, points in enumerate(series)]) for style, at in moments.items()]
+        legend = {style: f"step {series[0][at].step}" for style, at in moments.items()}
+        ends = [self.rows[name].layer.removeprefix(self.prefix)[-26:] for name in (names[0], names[-1])]
+        return [_figure(title, legend, plot(lines, log=True, ends=ends))]
+
+    def _cell(self, name: str, spread: bool = False) -> str:
+        curve = self.curves.get(name)
+        if not curve:
+            return "<td></td>"
+        lines = [("faint", curve.line("low")), ("faint", curve.line("high")), ("main", curve.line("mean"))]
+        return f"<td>{plot(lines if spread else [('main', curve.line())], log=not spread, small=True)}</td>"
+
+    def _table(self, title: str, names: list[str], shown: bool = True) -> str:
+        columns = {"": "mean, min and max", "_backward": "gradient RMS", "_update": "update / weight"}
+        columns = {end: text for end, text in columns.items() if any(name + end in self.curves for name in names)}
+        lines = []
+        for name in names:
+            row = self.rows[name]
+            stats = row.stats if name in self.curves else None
+            shares = {"zero": stats.zeros, "dead": stats.dead, "saturated": stats.saturated} if stats else {}
+            latest = ", ".join(f"{share:.0%} {word}" for word, share in shares.items() if share and share >= 0.005)
+            about = " ".join([row.op if stats else "", "\N{MULTIPLICATION SIGN}".join(map(str, row.shape))])
+            lines.append(
+                f"<tr{' class=flagged' if self.flagged & {row.layer, name} else ''}>"
+                f"<td>{escape(name.removeprefix(self.prefix))}<small>{escape(about)}</small></td>"
+                + "".join(self._cell(name + end, spread=not end) for end in columns)
+                + (f"<td>std {number(stats.std)}<small>{latest}</small></td>" if stats else "<td></td>")
+                + f"<td>{bars(stats.histogram) if stats and stats.histogram else ''}</td></tr>"
+            )
+        heading = "".join(f"<th>{text}</th>" for text in ["", *columns.values(), "last sample", ""])
+        opening = f"<details{' open' if shown else ''}><summary>{title} ({len(names)})</summary>"
+        return f"{opening}<table><tr>{heading}</tr>{''.join(lines)}</table></details>" if names else ""
+
+    def html(self, title: str) -> str:
+        journal = self.journal
+        weights = [name for name in self._names("weight") if len(self.rows[name].shape) > 1]
+        vectors = [name for name in self._names("weight") if len(self.rows[name].shape) <= 1]
+        profiles = (
+            self._profile("Activation RMS", self._names("activation"), "")
+            + self._profile("Weight gradient RMS", weights or vectors, "_backward")
+            + self._profile("Update / weight", weights or vectors, "_update")
+        )
+        summary = f"{journal.step} steps, {journal.samples} of them sampled. "
+        summary += f"Names are shown without the prefix {escape(self.prefix)}. " if self.prefix else ""
+        summary += f"Only the first {MAX_CURVES} curves were kept." if journal.full else ""
+        body = [
+            f'<h1>{escape(title)}</h1><p class="note">{summary}</p>',
+            self._findings(),
+            self._scores(),
+            _section("Across the layers", "From input to output, on logarithmic scales.", profiles),
+            self._table("Inputs and activations", self._names("input") + self._names("activation")),
+            self._table("Weights", weights),
+            self._table("Biases and scales", vectors, shown=not weights),
+            self._table("Running statistics", self._names("state"), shown=False),
+        ]
+        return (
+            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            f'<meta name="generator" content="mxtrain report 1"><title>{escape(title)}</title><style>{_STYLE}</style>'
+            f"<body>{''.join(body)}</body></html>"
+        )

@@ -1,0 +1,188 @@
+"""Everything that a Monitor gathers between one `tic` and its `toc`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError
+from mxtrain.monitor.records import Origin, Record, Stats
+from mxtrain.monitor.statistics import Pending, Shape, measure, private_copy, resolve
+from mxtrain.runtime.taps import same_memory
+
+
+@attrs.frozen
+class Settings:
+    pattern: re.Pattern[str]
+    stat_func: Callable[[mx.nd.NDArray], Any] | None = None
+    bins: int = 0
+    operator_inputs: bool = False
+
+
+@attrs.define
+class _Reading:
+    origin: Origin
+    shown: bool
+    parts: list[mx.nd.NDArray] = attrs.field(factory=list)  # One from each device, until all have come
+    summed: bool = False
+    shape: Shape = ()
+    stats: Stats | Pending = Stats(0)
+    value: list[Any] | None = None  # Holds what stat_func returned
+    scales: tuple[Stats | Pending, ...] = ()  # For an update: the weight before and after
+
+
+@attrs.define
+class _Parameter:
+    origin: Origin
+    array: mx.nd.NDArray
+    lane: Hashable
+    before: mx.nd.NDArray | None = None
+
+
+def _joined(parts: list[mx.nd.NDArray], summed: bool) -> mx.nd.NDArray:
+    """What one device would have held: the sum of weight gradients, or the rows of all the slices."""
+    parts = [part.as_in_context(parts[0].context) for part in parts]
+    uneven = [axis for axis, sizes in enumerate(zip(*(part.shape for part in parts))) if len(set(sizes)) > 1]
+    if len(uneven) > (0 if summed else 1) or len({part.ndim for part in parts}) > 1:
+        return mx.nd.concat(*(part.reshape(-1) for part in parts), dim=0)
+    return mx.nd.add_n(*parts) if summed else mx.nd.concat(*parts, dim=uneven[0] if uneven else 0)
+
+
+def _as_numbers(value: Any, name: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_numbers(item, name) for item in value]
+    if isinstance(value, mx.nd.NDArray):
+        value = value.asnumpy()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return value.item() if value.size == 1 else value
+    if isinstance(value, numbers.Real):
+        return value
+    raise InputError(f"stat_func returned {value!r:.60} for {name}. It must return an NDArray, a number or a list.")
+
+
+def _norm(stats: Stats) -> float:
+    """The stock Monitor's value: the norm over the square root of the size."""
+    return math.nan if stats.nan else math.inf if stats.inf else stats.rms
+
+
+class Sample:
+    """Reduces tensors as they come, since MXNet reuses their memory.
+
+    A lane is one device's share of a batch. Tensors of one name from several lanes become one record.
+    """
+
+    def __init__(self, step: int, settings: Settings, checking: bool = False) -> None:
+        self.step, self.settings = step, settings
+        self.checking = checking  # Measure every tensor, whatever the pattern, to find the first bad one.
+        self.cleanup = contextlib.ExitStack()
+        self.finishers: list[Callable[[], None]] = []
+        self.cleanup.callback(self.finishers.clear)  # They refer back to the sample, which would keep its arrays.
+        self._readings: dict[tuple[str, int], _Reading] = {}
+        self._seen: Counter[tuple[str, Hashable]] = Counter()
+        self._parameters: dict[str, list[_Parameter]] = {}
+        self._error: Exception | None = None
+
+    def shows(self, name: str) -> bool:
+        return bool(self.settings.pattern.match(name))
+
+    def wants(self, name: str) -> bool:
+        return self.checking or self.shows(name)
+
+    def add(
+        self,
+        origin: Origin,
+        array: mx.nd.NDArray,
+        lane: Hashable = 0,
+        lanes: int = 1,
+        shape: Shape | None = None,
+        summed: bool = False,
+    ) -> None:
+        """Take the leading `shape` of a tensor. With `summed`, the lanes' parts add up instead of being rows."""
+        if not self.wants(origin.name):
+            return
+        self._seen[origin.name, lane] += 1
+        key = origin.name, self._seen[origin.name, lane]
+        while key in self._readings and not self._readings[key].parts:  # Complete, so this is another target's.
+            key = origin.name, key[1] + 1
+        reading = self._readings.setdefault(key, _Reading(origin, self.shows(origin.name), summed=summed))
+        with mx.autograd.pause():
+            if lanes == 1:
+                self._reduce(reading, array, shape)
+                return
+            reading.parts.append(private_copy(array, shape))
+            if len(reading.parts) == lanes:
+                self._reduce(reading, _joined(reading.parts, summed))
+
+    def _reduce(self, reading: _Reading, array: mx.nd.NDArray, shape: Shape | None = None) -> None:
+        reading.parts, reading.shape = [], shape or array.shape
+        reading.stats = measure(array, reading.origin.op, self.settings.bins if reading.shown else 0, shape)
+        if self.settings.stat_func and reading.shown and reading.origin.kind != "update" and not self._error:
+            try:
+                reading.value = [self.settings.stat_func(private_copy(array, shape))]
+            except Exception as error:  # Kept for `toc`, so that the step is not left half done.
+                self._error = error
+
+    def track(self, name: str, kind: str, array: mx.nd.NDArray, lane: Hashable = 0, training: bool = False) -> None:
+        """Report a weight or state when the sample ends, and with `training` how far it has moved by then."""
+        known = self._parameters.setdefault(name, [])
+        if known and known[0].lane != lane:
+            return
+        parameter = next((other for other in known if same_memory(other.array, array)), None)
+        with mx.autograd.pause():
+            if parameter is None:
+                parameter = _Parameter(Origin.parameter(name, kind), array, lane)
+                known.append(parameter)
+                if self.checking:
+                    reading = self._readings[name, -len(known)] = _Reading(parameter.origin, shown=False)
+                    self._reduce(reading, array)
+            if training and parameter.before is None and self.shows(f"{name}_update"):
+                parameter.before = private_copy(array)
+
+    def _add_parameter(self, parameter: _Parameter) -> None:
+        self.add(parameter.origin, parameter.array)
+        if parameter.before is not None:
+            origin = Origin(f"{parameter.origin.name}_update", "update", parameter.origin.layer)
+            after = private_copy(parameter.array)
+            reading = _Reading(origin, True, scales=(measure(parameter.before), measure(after)))
+            self._reduce(reading, after - parameter.before)
+            self._readings[origin.name, len(self._readings)] = reading
+
+    def finish(self) -> tuple[list[Record], list[tuple[Origin, Stats]]]:
+        """The records, and every measured tensor in the order of computation."""
+        with self.cleanup, mx.autograd.pause():
+            for finisher in self.finishers:
+                finisher()
+            for reading in self._readings.values():
+                if reading.parts:
+                    self._reduce(reading, _joined(reading.parts, reading.summed))
+            for known in self._parameters.values():
+                for parameter in known:
+                    self._add_parameter(parameter)
+        if self._error:
+            raise self._error
+        readings = list(self._readings.values())
+        results = iter(resolve([result for reading in readings for result in (reading.stats, *reading.scales)]))
+        records, trace = [], []
+        for reading in readings:
+            origin, stats = reading.origin, next(results)
+            value = _norm(stats)
+            if reading.scales:  # A weight that starts at zero is compared with what it became.
+                before, after = _norm(next(results)), _norm(next(results))
+                value = value / (before or after or 1)
+            elif reading.value:
+                value = _as_numbers(reading.value[0], origin.name)
+            if not reading.scales:
+                trace.append((origin, stats))
+            if reading.shown:
+                details = origin.kind, stats, reading.shape, origin.layer, origin.op, origin.of
+                records.append(Record(self.step, origin.name, value, *details))
+        return records, trace

@@ -1,0 +1,160 @@
+"""A tensor's statistics: through NumPy on a CPU, and through MXNet's operators on other devices."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.monitor.records import Stats
+from mxtrain.runtime.contexts import reduces_on_device
+from mxtrain.runtime.private import host_view
+
+Shape = tuple[int, ...]
+
+_LINEAR_RANGE = {"tanh": (-0.99, 0.99), "sigmoid": (0.005, 0.995)}  # Outside, the slope is under 2% of its peak.
+_CHUNK = 1 << 16  # Values that stay in the cache for all the passes over them
+_ONES = np.ones(_CHUNK, np.float32)
+
+
+def private_copy(array: mx.nd.NDArray, shape: Shape | None = None) -> mx.nd.NDArray:
+    """A dense copy in the plain memory layout, cut down to `shape`. The original keeps its layout."""
+    if array.stype != "default":
+        array = array.tostype("default")
+    if np.dtype(array.dtype).names:  # bfloat16, which NumPy lacks
+        array = mx.nd.amp_cast(array, dtype="float32")
+    copy = array.copyto(mx.nd.empty(array.shape, array.context, array.dtype))
+    return copy if shape in (None, array.shape) else mx.nd.slice(copy, (0,) * array.ndim, shape)
+
+
+@attrs.frozen
+class Pending:
+    """Statistics that a device is still computing."""
+
+    size: int
+    op: str
+    numbers: mx.nd.NDArray
+
+
+def measure(array: mx.nd.NDArray, op: str = "", bins: int = 0, shape: Shape | None = None) -> Stats | Pending:
+    """Measure the leading `shape` of the array that the operator `op` made. The array may change afterwards."""
+    if 0 in array.shape:
+        return Stats(0)
+    if reduces_on_device(array.context):
+        return _on_device(private_copy(array, shape), op, bins)
+    copy = private_copy(array)
+    values = host_view(copy).view(copy.dtype).reshape(copy.shape)
+    return _on_host(values[tuple(map(slice, shape))] if shape else values, op, bins)
+
+
+def _unit_axis(shape: Shape) -> int:
+    """Channels for images; the last axis for rows and sequences."""
+    return 1 if len(shape) > 3 else len(shape) - 1
+
+
+def _quick_moments(flat: np.ndarray) -> Stats | None:
+    """One trip through memory, summed by BLAS in float32. None where that would not be accurate."""
+    total = squares = 0.0
+    low, high, zeros = math.inf, -math.inf, 0
+    for start in range(0, flat.size, _CHUNK):
+        chunk = flat[start : start + _CHUNK]
+        squares += float(chunk.dot(chunk))
+        total += float(chunk.dot(_ONES[: chunk.size]))
+        low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+        zeros += np.count_nonzero(chunk == 0)
+    mean, square = total / flat.size, squares / flat.size
+    if not 1e-30 < square < math.inf or mean * mean > 0.9 * square:
+        return None
+    return Stats(flat.size, mean, math.sqrt(square - mean * mean), low, high, math.sqrt(square), zeros / flat.size)
+
+
+def _exact_moments(flat: np.ndarray) -> Stats:
+    good = flat[np.isfinite(flat)].astype(np.float64)
+    nan = int(np.count_nonzero(np.isnan(flat)))
+    stats = Stats(flat.size, zeros=np.count_nonzero(flat == 0) / flat.size, nan=nan, inf=flat.size - good.size - nan)
+    if not good.size:
+        return stats
+    low, high = float(good.min()), float(good.max())
+    scale = math.ldexp(0.5, math.frexp(max(-low, high))[1])  # A power of two, so that dividing by it is exact
+    good /= scale
+    mean, std = float(good.mean()) * scale, float(good.std()) * scale
+    return attrs.evolve(stats, mean=mean, std=std, min=low, max=high, rms=math.hypot(mean, std))
+
+
+def _on_host(values: np.ndarray, op: str, bins: int) -> Stats:
+    flat = values.ravel()
+    with np.errstate(all="ignore"):
+        stats = (_quick_moments(flat) if flat.dtype == np.float32 else None) or _exact_moments(flat)
+        if op == "relu" and values.ndim > 1:
+            alive = values.max(axis=0) != 0
+            others = tuple(axis for axis in range(alive.ndim) if axis != _unit_axis(values.shape) - 1)
+            stats = attrs.evolve(stats, dead=1 - float(alive.any(axis=others).mean()))
+        if op in _LINEAR_RANGE:
+            low, high = _LINEAR_RANGE[op]
+            outside = np.count_nonzero(flat < low) + np.count_nonzero(flat > high)
+            stats = attrs.evolve(stats, saturated=outside / flat.size)
+        if bins and not math.isnan(stats.min):
+            good = (flat if stats.finite else flat[np.isfinite(flat)]).astype(np.float64)
+            position = (good / 2 - stats.min / 2) / (stats.max / 2 - stats.min / 2 or 1) * bins
+            counts = np.bincount(np.minimum(position.astype(np.intp), bins - 1), minlength=bins)
+            stats = attrs.evolve(stats, histogram=tuple(counts.tolist()))
+    return stats
+
+
+def _on_device(array: mx.nd.NDArray, op: str, bins: int) -> Pending:
+    """Queue the reductions, and wait for none of them."""
+    nd = mx.nd
+    narrow = array.dtype in (np.float16, np.float32) and array.size <= 1 << 24  # float32 counts exactly up to there.
+    values = array.astype("float32" if narrow else "float64", copy=False)
+    flat = values.reshape(-1)
+    finite = nd.abs(flat) < math.inf
+    count = finite.sum()
+    blank = nd.zeros_like(flat)
+    low, high = nd.where(finite, flat, blank + math.inf).min(), nd.where(finite, flat, blank - math.inf).max()
+    scale = nd.maximum(-low, high)
+    scale = nd.where(scale > 0, scale, nd.ones_like(scale))
+    # Distances from the minimum, as a share of the scale, can neither overflow nor cancel.
+    above = nd.where(finite, nd.broadcast_div(nd.broadcast_sub(flat / 2, low / 2), scale), blank)
+    mean = nd.where(finite, nd.broadcast_div(flat, scale), blank).sum() / count
+    variance = nd.square(nd.broadcast_sub(above, above.sum() / count) * finite).sum() / count
+    special = nd.zeros_like(count) - 1
+    if op == "relu" and array.ndim > 1:
+        special = (values.max(axis=_unit_axis(array.shape), exclude=True) == 0).mean()
+    if op in _LINEAR_RANGE:
+        special = ((flat < _LINEAR_RANGE[op][0]) + (flat > _LINEAR_RANGE[op][1])).mean()
+    numbers = [count, (flat != flat).sum(), (flat == 0).sum(), low, high, scale, mean, variance, special]
+    if bins:
+        position = nd.floor(nd.broadcast_div(above, nd.maximum(above.max(), 1e-30)) * bins).clip(0, bins - 1)
+        numbers.append(nd.histogram(nd.where(finite, position + 0.5, blank - 1), bins=bins, range=(0, bins))[0])
+    return Pending(array.size, op, nd.concat(*(number.astype("float64") for number in numbers), dim=0))
+
+
+def _unpack(pending: Pending, numbers: list[float]) -> Stats:
+    count, nan, zeros, low, high, scale, mean, variance, special, *counts = numbers
+    stats = Stats(pending.size, zeros=zeros / pending.size, nan=int(nan), inf=pending.size - int(count) - int(nan))
+    if special >= 0:
+        stats = attrs.evolve(stats, dead=special) if pending.op == "relu" else attrs.evolve(stats, saturated=special)
+    if not count:
+        return stats
+    mean, std = mean * scale, 2 * math.sqrt(variance) * scale
+    histogram = tuple(map(int, counts)) or None
+    return attrs.evolve(stats, mean=mean, std=std, min=low, max=high, rms=math.hypot(mean, std), histogram=histogram)
+
+
+def resolve(results: Sequence[Stats | Pending]) -> list[Stats]:
+    """Finish what `measure` began, with one transfer from each device."""
+    queued = defaultdict(list)
+    for result in results:
+        if isinstance(result, Pending):
+            queued[result.numbers.context].append(result.numbers)
+    fetched = {context: iter(mx.nd.concat(*arrays, dim=0).asnumpy().tolist()) for context, arrays in queued.items()}
+
+    def finish(pending: Pending) -> Stats:
+        numbers = fetched[pending.numbers.context]
+        return _unpack(pending, [next(numbers) for _ in range(pending.numbers.size)])
+
+    return [finish(result) if isinstance(result, Pending) else result for result in results]

@@ -1,0 +1,248 @@
+"""The private names and C functions of MXNet that let a Monitor see inside executors and Gluon blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mxnet as mx
+from mxnet.base import _LIB, NDArrayHandle, check_call
+from mxnet.ndarray import _ndarray_cls
+
+from mxtrain.runtime.private import host_view
+
+Receiver = Callable[[str, mx.nd.NDArray], None]
+
+
+class _Intercepted:
+    """Stands in for one object's method, and passes each call through a list of wrappers."""
+
+    def __init__(self, owner: Any, method: str) -> None:
+        self.owner = weakref.ref(owner)
+        self.replaced = vars(owner).get(method)
+        self.method = getattr(type(owner), method)
+        self.wrappers: list[Callable[..., Any]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self.owner()
+        call = self.replaced or functools.partial(self.method, owner)
+        for wrapper in self.wrappers:
+            call = functools.partial(wrapper, owner, call)
+        return call(*args, **kwargs)
+
+
+def intercept(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
+    """Turn calls of one object's method into `wrapper(owner, call, *args, **kwargs)`."""
+    if not isinstance(vars(owner).get(method), _Intercepted):
+        vars(owner)[method] = _Intercepted(owner, method)
+    vars(owner)[method].wrappers.append(wrapper)
+
+
+def release(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
+    """Undo one `intercept`, in any order."""
+    stand_in = vars(owner).get(method)
+    if isinstance(stand_in, _Intercepted):
+        stand_in.wrappers.remove(wrapper)
+        if not stand_in.wrappers:
+            del vars(owner)[method]
+            if stand_in.replaced:
+                vars(owner)[method] = stand_in.replaced
+
+
+class Tap:
+    """Hands every tensor that an executor computes to `receive`, until it is closed.
+
+    MXNet swallows what a callback raises, so a Tap keeps it for `reraise`.
+    """
+
+    def __init__(self, executor: mx.executor.Executor, receive: Receiver) -> None:
+        self.executor, self.receive = executor, receive
+        self.inputs_until: str | None = None
+        self.error: BaseException | None = None
+        _taps.setdefault(executor.handle.value, []).append(self)
+        self.show_inputs(None)
+
+    def show_inputs(self, until: str | None) -> None:
+        """Also hand over the operators' inputs, up to the output named `until`.
+
+        That must be within the forward pass: asked for the inputs of `split`'s gradient, MXNet exhausts the memory.
+        """
+        self.inputs_until = until
+        key = self.executor.handle.value
+        _set_callback(self.executor, _deliver, any(tap.inputs_until for tap in _taps[key]))
+
+    def reraise(self) -> None:
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+    def close(self) -> None:
+        self.show_inputs(None)
+        executor = self.executor
+        _taps[executor.handle.value].remove(self)
+        if not _taps[executor.handle.value]:
+            del _taps[executor.handle.value]
+            if executor._monitor_callback:
+                _set_callback(executor, executor._monitor_callback, executor._monitor_all)
+        del self.executor, self.receive
+
+
+_taps: dict[int, list[Tap]] = {}
+
+
+def _set_callback(executor: mx.executor.Executor, callback: Any, inputs: bool) -> None:
+    check_call(_LIB.MXExecutorSetMonitorCallbackEX(executor.handle, callback, executor.handle, ctypes.c_int(inputs)))
+
+
+# MXNet can't take a callback off an executor. This one lives as long as the process, and frees what nobody wants.
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, NDArrayHandle, ctypes.c_void_p)
+def _deliver(raw_name: bytes, handle: int, key: int) -> None:
+    taps = _taps.get(key)
+    if not taps:
+        _LIB.MXNDArrayFree(NDArrayHandle(handle))
+        return
+    try:
+        name, array = raw_name.decode(), _ndarray_cls(NDArrayHandle(handle), writable=False)
+        for tap in taps:
+            if name == tap.inputs_until:
+                tap.show_inputs(None)
+        if earlier := taps[0].executor._monitor_callback:  # Such as a stock Monitor's, which frees its own handle.
+            twin = NDArrayHandle()
+            check_call(_LIB.MXShallowCopyNDArray(array.handle, ctypes.byref(twin)))
+            earlier(raw_name, twin, None)
+        for tap in taps:
+            tap.receive(name, array)
+    except BaseException as error:
+        taps[0].error = taps[0].error or error
+
+
+def computes_gradient(executor: mx.executor.Executor, name: str) -> bool:
+    """Whether `backward` writes this argument's gradient array, if it has one."""
+    requests = executor._grad_req
+    if isinstance(requests, list):
+        requests = dict(zip(executor.arg_dict, requests))
+    return (requests.get(name, "null") if isinstance(requests, dict) else requests) != "null"
+
+
+def same_memory(first: mx.nd.NDArray, second: mx.nd.NDArray) -> bool:
+    """Whether two arrays start at the same address. No value is read, so this holds on any device."""
+    if first is second or first.stype != "default" or second.stype != "default":
+        return first is second
+    return host_view(first).ctypes.data == host_view(second).ctypes.data
+
+
+class _Monitors(list):
+    """Takes the place of the one monitor that a BucketingModule installs on new buckets."""
+
+    def install(self, executor: mx.executor.Executor) -> None:
+        for monitor in self:
+            monitor.install(executor)
+
+
+def install_on_module(module: mx.mod.BaseModule, monitor: Any) -> None:
+    """`module.install_monitor(monitor)`, without displacing another monitor from future buckets."""
+    remove_from_module(module, monitor)
+    earlier = getattr(module, "_monitor", None)
+    module.install_monitor(monitor)
+    if earlier is not None:
+        module._monitor = _Monitors([*(earlier if isinstance(earlier, _Monitors) else [earlier]), monitor])
+
+
+def remove_from_module(module: mx.mod.BaseModule, monitor: Any) -> None:
+    installed = getattr(module, "_monitor", None)
+    if installed is not None:
+        others = installed if isinstance(installed, _Monitors) else [installed]
+        module._monitor = _Monitors(other for other in others if other is not monitor) or None
+
+
+def children(block: mx.gluon.Block) -> list[mx.gluon.Block]:
+    return list(block._children.values())
+
+
+@contextlib.contextmanager
+def eagerly(block: mx.gluon.Block) -> Iterator[None]:
+    """Make a hybridized block call its children, and leave its compiled graph for the next call and for `export`."""
+    active = getattr(block, "_active", False)
+    if active:
+        block._active = False
+    try:
+        yield
+    finally:
+        if active:
+            block._active = True
+
+
+def compile_block(block: mx.gluon.Block, args: tuple[Any, ...]) -> None:
+    """Build a hybridized block's graph and initialise its deferred Parameters, as its first call would."""
+    if getattr(block, "_active", False) and block._cached_op is None:
+        block._build_cache(*args)
+
+
+_hooked = threading.local()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, NDArrayHandle)
+def _deliver_from_block(raw_name: bytes, _: bytes, handle: int) -> None:
+    array = _ndarray_cls(NDArrayHandle(handle), writable=False)
+    try:
+        for receive in getattr(_hooked, "receivers", ()):
+            receive(raw_name.decode(), array)
+    except BaseException as error:
+        _hooked.error = error
+
+
+def symbol_of(block: mx.gluon.SymbolBlock) -> mx.sym.Symbol:
+    return block._cached_graph[1]
+
+
+@contextlib.contextmanager
+def tapped(block: mx.gluon.SymbolBlock, args: tuple[Any, ...], receive: Receiver) -> Iterator[None]:
+    """Hand over each operator's output in a call of the block, which runs on a dynamic graph compiled for that."""
+    kept, others = (block._cached_op, block._flags), getattr(_hooked, "receivers", ())
+    try:
+        block._flags = []
+        block._build_cache(*args)
+        check_call(_LIB.MXCachedOpRegisterOpHook(block._cached_op.handle, _deliver_from_block, ctypes.c_int(0)))
+        _hooked.receivers = (*others, receive)
+        yield
+    finally:
+        (block._cached_op, block._flags), _hooked.receivers = kept, others
+    if error := vars(_hooked).pop("error", None):
+        raise error
+
+
+def is_recorded(array: mx.nd.NDArray) -> bool:
+    """Whether autograd knows how the array was computed."""
+    try:
+        mx.autograd.get_symbol(array)
+    except mx.MXNetError:
+        return False
+    return True
+
+
+def has_fresh_gradient(array: mx.nd.NDArray) -> bool:
+    """Whether a backward pass has written `array.grad`."""
+    return bool(array._fresh_grad)
+
+
+def activation_type(block: mx.gluon.Block) -> str | None:
+    return getattr(block, "_act_type", None)
+
+
+def contexts_of(parameter: mx.gluon.Parameter) -> list[mx.Context]:
+    return parameter.list_ctx() if parameter._data or parameter._deferred_init else []
+
+
+def first_array(parameter: mx.gluon.Parameter) -> mx.nd.NDArray | None:
+    """A Parameter's value on its first device, whatever its storage type. None until it is initialised."""
+    return parameter._data[0] if parameter._data else None
+
+
+def is_differentiable(parameter: mx.gluon.Parameter) -> bool:
+    """False for running statistics and constants, true for weights, frozen or not."""
+    return parameter._differentiable and not isinstance(parameter, mx.gluon.Constant)
