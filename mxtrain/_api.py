@@ -1,0 +1,72 @@
+"""The public names. `mxtrain` hands them out on first use."""
+
+from mxtrain import layers
+from mxtrain.data import Dataset, load_mnist, read_idx
+from mxtrain.engine.binding import bind
+from mxtrain.engine.results import StepResult
+from mxtrain.engine.session import Session
+from mxtrain.errors import ContextError, FormatError, InputError, MXTrainError, NonFiniteError, ShapeError
+from mxtrain.graph.shapes import Spec, infer_shapes
+from mxtrain.metrics import MAE, MSE, Accuracy, CrossEntropy, Loss, Metric, Perplexity, TopKAccuracy
+from mxtrain.monitor import Monitor
+from mxtrain.optim import schedules
+from mxtrain.optim.optimizers import SGD, Adam, AdamW, RMSProp
+from mxtrain.optim.updater import Updater
+from mxtrain.params import LoadReport, copy_params
+from mxtrain.storage.checkpoints import Checkpoints
+from mxtrain.storage.files import load_params, save_params
+from mxtrain.storage.models import export, load_model
+from mxtrain.storage.onnx import export_onnx
+from mxtrain.training.callbacks import EarlyStopping, Event, ReduceOnPlateau, ResetOptimizer
+from mxtrain.training.history import History
+from mxtrain.training.loop import fit
+from mxtrain.training.recorders import DumpWeights, Profile
+
+__all__ = [
+    "MAE",
+    "MSE",
+    "SGD",
+    "Accuracy",
+    "Adam",
+    "AdamW",
+    "Checkpoints",
+    "ContextError",
+    "CrossEntropy",
+    "Dataset",
+    "DumpWeights",
+    "EarlyStopping",
+    "Event",
+    "FormatError",
+    "History",
+    "InputError",
+    "LoadReport",
+    "Loss",
+    "MXTrainError",
+    "Metric",
+    "Monitor",
+    "NonFiniteError",
+    "Perplexity",
+    "Profile",
+    "RMSProp",
+    "ReduceOnPlateau",
+    "ResetOptimizer",
+    "Session",
+    "ShapeError",
+    "Spec",
+    "StepResult",
+    "TopKAccuracy",
+    "Updater",
+    "bind",
+    "copy_params",
+    "export",
+    "export_onnx",
+    "fit",
+    "infer_shapes",
+    "layers",
+    "load_mnist",
+    "load_model",
+    "load_params",
+    "read_idx",
+    "save_params",
+    "schedules",
+]

@@ -1,0 +1,1 @@
+"""Binding graphs to arrays and running them: `bind`, and the Session with its parts."""

@@ -1,0 +1,94 @@
+"""`bind`: a plain, initialised executor for a loop of your own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from mxtrain.engine.initializers import Initial, seeded
+from mxtrain.errors import InputError
+from mxtrain.graph.heads import label_names
+from mxtrain.graph.nodes import Graph, Tensor
+from mxtrain.graph.shapes import as_specs, check_names, tensor_dtypes, variable_shapes
+from mxtrain.params import Arrays, select
+from mxtrain.runtime import private
+from mxtrain.runtime.contexts import resolve_context
+
+
+def check_dtypes(dtypes: Mapping[Tensor, np.dtype], context: mx.Context) -> None:
+    """Refuse what would bind and then fail at the first forward pass."""
+    for tensor, dtype in dtypes.items():
+        if context.device_type != "gpu" and dtype == np.float16 and tensor.node.op in ("FullyConnected", "Convolution"):
+            raise InputError(
+                f"Layer {tensor.node.name!r} computes in float16, which MXNet can't do on a CPU. Use a GPU, or cast "
+                "the layer's inputs and weights to float32 in the graph."
+            )
+
+
+def executor_on(
+    symbol: mx.sym.Symbol, context: mx.Context, arrays: Arrays, grads: Arrays, share: mx.executor.Executor | None = None
+) -> mx.executor.Executor:
+    """Bind a Symbol to existing arrays. Only the arguments in `grads` get a gradient."""
+    return symbol.bind(
+        context,
+        {name: arrays[name] for name in symbol.list_arguments()},
+        args_grad=grads or None,
+        grad_req=dict.fromkeys(grads, "write") if grads else "null",
+        aux_states={name: arrays[name] for name in symbol.list_auxiliary_states()},
+        shared_exec=share,
+    )
+
+
+def is_float(array: mx.nd.NDArray) -> bool:
+    return np.dtype(array.dtype).kind == "f"
+
+
+def bind(
+    symbol: mx.sym.Symbol,
+    shapes: Mapping[str, Any],
+    *,
+    context: mx.Context | str = "cpu",
+    training: bool = True,
+    params: Any = None,
+    initializers: Mapping[str, Any] | None = None,
+    default_initializer: Any = None,
+    frozen: str | Iterable[str] = (),
+    input_grads: bool = False,
+    seed: int = 0,
+) -> mx.executor.Executor:
+    """Infer every shape from those of the inputs, and return an executor with initialised parameters.
+
+    With `training`, parameters that are not `frozen` get gradients, and with `input_grads` the inputs do too. The
+    executor always uses its current weights. Its gradients are MXNet's own, summed over the batch.
+    """
+    context = resolve_context(context)
+    specs = as_specs(shapes)
+    check_names(specs, symbol)
+    graph = Graph.parse(symbol)
+    all_shapes = variable_shapes(graph, {name: spec.shape for name, spec in specs.items()})
+    typed = tensor_dtypes(graph, dict.fromkeys(label_names(graph)) | {name: spec.dtype for name, spec in specs.items()})
+    check_dtypes(typed, context)
+    dtypes = {tensor.node.name: dtype for tensor, dtype in typed.items() if tensor.node.is_variable}
+
+    labels, auxiliary = label_names(graph), symbol.list_auxiliary_states()
+    inputs = [name for name in all_shapes if name in specs or name in labels]
+    param_shapes = {name: shape for name, shape in all_shapes.items() if name not in inputs}
+    with seeded(seed):
+        arrays = Initial(params, initializers, default_initializer).arrays(
+            symbol, param_shapes, dtypes, inputs, context
+        )
+    arrays |= {name: mx.nd.zeros(all_shapes[name], context, dtypes[name]) for name in inputs}
+
+    fixed = {*auxiliary, *select(frozen, param_shapes), *(labels if input_grads else inputs)}
+    grads = {
+        name: mx.nd.zeros_like(array)
+        for name, array in arrays.items()
+        if training and name not in fixed and is_float(array)
+    }
+    with private.unfused():
+        executor = executor_on(graph.symbol(), context, arrays, grads)
+    executor.input_names = tuple(inputs)  # Tells copy_params and the Monitor which arguments are data.
+    return executor

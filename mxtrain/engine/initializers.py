@@ -1,0 +1,127 @@
+"""First values of parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError, ShapeError, unknown_name
+from mxtrain.graph.shapes import Shape
+from mxtrain.params import Arrays, as_ndarray, assign, match
+from mxtrain.runtime import private
+
+# The endings for which MXNet's initializers have a rule of their own.
+_KNOWN_ENDINGS = ("weight", "bias", "gamma", "beta")
+
+
+def seed_operators(*numbers: int) -> None:
+    """Seed MXNet's random operators with a function of `numbers`."""
+    mx.random.seed(int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1))
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Make initializers a function of `seed`. Some draw from NumPy, whose state the user gets back."""
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise InputError(f"seed must be a whole number of 0 or more; got {seed!r}.")
+    state = np.random.get_state()
+    np.random.seed(seed % 2**32)
+    seed_operators(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
+
+
+@attrs.frozen
+class Initial:
+    """Where first values come from, in order: `params`, `by_name`, a variable's own `init`, `default`."""
+
+    params: Any = None
+    by_name: Mapping[str, Any] = attrs.field(default=None, converter=lambda value: dict(value or {}))
+    default: Any = None
+
+    def given(
+        self, shapes: Mapping[str, Shape], inputs: Collection[str], block: mx.gluon.Block | None = None
+    ) -> Arrays:
+        """The values in `params`. Unless it has an initializer by name, a parameter that they lack is an error."""
+        for name in self.by_name:
+            if name not in shapes:
+                raise unknown_name("parameter", name, shapes)
+        if self.params is None:
+            return {}
+        values, report = match(self.params, shapes, block, inputs)
+        missing = [name for name in report.missing if name not in self.by_name]
+        if missing or report.mismatched:
+            attrs.evolve(report, missing=missing).require_all()
+        return values
+
+    def arrays(
+        self,
+        symbol: mx.sym.Symbol,
+        shapes: Mapping[str, Shape],
+        dtypes: Mapping[str, Any],
+        inputs: Collection[str],
+        context: mx.Context,
+    ) -> Arrays:
+        """A new array for each of a Symbol's parameters."""
+        values = self.given(shapes, inputs)
+        attributes, auxiliary = symbol.attr_dict(), set(symbol.list_auxiliary_states())
+        arrays = {}
+        for name, shape in shapes.items():
+            arrays[name] = mx.nd.zeros(shape, context, dtypes[name])
+            described = mx.init.InitDesc(name, attributes.get(name))
+            value = (
+                values[name]
+                if name in values
+                else self.draw(described, shape, dtypes[name], context, name in auxiliary)
+            )
+            assign({name: arrays[name]}, {name: value})
+        return arrays
+
+    def draw(
+        self, name: mx.init.InitDesc, shape: Shape, dtype: Any, context: mx.Context, auxiliary: bool = False
+    ) -> mx.nd.NDArray:
+        """One parameter's value. MXNet's initializers draw on the CPU, so that a seed means the same everywhere."""
+        own = name.attrs.get("__init__")
+        if name in self.by_name:
+            initializer, by_ending = self.by_name[name], False
+        elif own:
+            initializer, by_ending = mx.init.create(own), False
+        elif auxiliary:
+            initializer, by_ending = mx.init.Constant(name.endswith("_var")), False
+        else:
+            initializer, by_ending = self.default, name.endswith(_KNOWN_ENDINGS)
+        fallback = mx.init.Xavier() if len(shape) > 1 else mx.init.Uniform()
+        initializer = fallback if initializer is None else initializer
+        described = mx.init.InitDesc(
+            name, global_init=self.default if isinstance(self.default, mx.init.Initializer) else fallback
+        )
+
+        if isinstance(initializer, mx.init.Initializer | mx.init.Mixed | mx.init.Load):
+            value = mx.nd.zeros(shape, mx.cpu(), "float64" if dtype == np.float64 else "float32")
+            try:
+                if by_ending or type(initializer).__call__ is not mx.init.Initializer.__call__:
+                    initializer(described, value)
+                else:
+                    private.initialize_as_weight(initializer, described, value)
+            except (ValueError, AssertionError) as error:
+                raise InputError(f"{type(initializer).__name__} can't initialize {name} {shape}: {error}") from error
+            return value
+        made = initializer(shape, context) if callable(initializer) else initializer
+        try:
+            value = as_ndarray(np.full(shape, made) if isinstance(made, numbers.Real) else made)
+        except InputError:
+            raise InputError(
+                f"The initializer of {name} gave {made!r}. Use an mx.init object, a function of (shape, context) "
+                "that returns an array, or an array."
+            ) from None
+        if value.shape != shape:
+            raise ShapeError(f"{name} has shape {shape}, but its initializer gave {value.shape}.")
+        return value

@@ -1,0 +1,1 @@
+"""Reading and rewriting MXNet graphs. Nothing here runs a model."""

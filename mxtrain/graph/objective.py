@@ -1,0 +1,226 @@
+"""Turn the user's graph into the one that a pass runs: mean-loss gradients, the loss itself, fetched tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Literal
+
+import attrs
+import mxnet as mx
+
+from mxtrain.errors import InputError, ShapeError, listed, unknown_name
+from mxtrain.graph import heads, masking
+from mxtrain.graph.nets import BlockNet, SymbolNet
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable, variable_names
+from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
+
+Mode = Literal["train", "evaluate", "predict"]
+
+
+@attrs.frozen(cache_hash=True)
+class Request:
+    """Everything about a pass that decides its graph."""
+
+    mode: Mode
+    shapes: tuple[tuple[str, Shape], ...]
+    rows: int
+    key: Hashable = None
+    masked: tuple[str, ...] = ()
+    fetch: tuple[str, ...] = ()
+    share: float = 1.0  # This device's part of the batch
+    watched: bool = False
+
+
+@attrs.frozen
+class Target:
+    """A prediction that metrics can score, and what its head knows about the label."""
+
+    output: int
+    label: str | None = None
+    axis: int | None = None
+    ignore: float | None = None
+
+
+@attrs.define
+class Objective:
+    """A graph to run.
+
+    `slots` names its outputs: ("output", index), ("fetch", name), ("label", index), and ("totals", 0), which holds
+    the loss and, where the heads divide by it, the number of valid positions.
+    """
+
+    symbol: mx.sym.Symbol  # The user's, for watchers
+    graph: Graph
+    output_names: list[str]
+    slots: list[tuple[str, Any]] = attrs.field(factory=list)
+    targets: list[Target] = attrs.field(factory=list)
+    rules: list[heads.IndexRule] = attrs.field(factory=list)
+    probes: dict[str, str] = attrs.field(factory=dict)  # Fetched gradient -> the zero input that receives it
+    sums: bool = False  # The loss is a sum over the batch, not a mean
+    gradient_scale: float = 1.0  # What is left to apply to the gradients, for heads with no grad_scale
+
+    def emit(self, kind: str, key: Any, tensor: Tensor, blocked: bool = True) -> None:
+        self.graph.outputs.insert(len(self.slots), op("BlockGrad", tensor) if blocked else tensor)
+        self.slots.append((kind, key))
+
+
+def require_head(symbol: mx.sym.Symbol) -> None:
+    if not heads.find_heads(Graph.parse(symbol).outputs):
+        raise InputError(
+            f"The net has no loss head to train on; its outputs are: {listed(symbol.list_outputs())}. End a Symbol "
+            "in softmax_output, a regression output or mx.sym.MakeLoss(loss). Give a Gluon block a loss=."
+        )
+
+
+def _resolve(name: str, named: Mapping[str, Tensor]) -> Tensor | None:
+    return next((named[name + end] for end in ("", "_output", "_fwd_output") if name + end in named), None)
+
+
+def build(
+    net: SymbolNet | BlockNet,
+    request: Request,
+    param_shapes: Mapping[str, Shape],
+    dtypes: Mapping[str, Any],
+    labels: Collection[str],
+    frozen: Collection[str],
+    rescaled: bool,
+) -> Objective:
+    """Build the graph of a pass. With `rescaled`, the optimizer normalises and the heads stay as they are."""
+    given = dict(request.shapes)
+    known = {**param_shapes, **given}
+    if request.mode == "predict":
+        symbol = net.forward(request.key)
+        visible = len(symbol)
+    else:
+        symbol, visible = net.with_loss(request.key, known, request.masked)
+    graph, named = Graph.parse_with_names(symbol) if request.fetch else (Graph.parse(symbol), {})
+    absent = [name for name in variable_names(graph.outputs) if name not in known and name not in labels]
+    if absent:
+        raise InputError(
+            f"The net for bucket {request.key!r} needs {listed(absent)}, which the Session's first bucket does not "
+            "have. Make the Session with the bucket_key whose net has every parameter."
+        )
+    objective = Objective(symbol, Graph([]), symbol.list_outputs()[:visible])
+    found = heads.find_heads(graph.outputs)
+    missing = {name for name in labels if name not in given}
+    for index, head in enumerate(found if missing else []):
+        _free_from_labels(head, missing, index)
+
+    fetched = _fetch(objective, request, graph, named)
+    outputs = dict(enumerate(graph.outputs[:visible]))
+    if missing:
+        outputs = {index: tensor for index, tensor in outputs.items() if missing.isdisjoint(variable_names([tensor]))}
+        if not (outputs or fetched) or not missing.isdisjoint(variable_names(fetched.values())):
+            raise InputError(
+                f"The result is computed from {listed(sorted(missing))}. Put that into the batch, name an inner "
+                "tensor with fetch=, or add the prediction to the net's outputs with mx.sym.BlockGrad."
+            )
+    training = request.mode == "train"
+    for index, tensor in outputs.items():
+        objective.emit("output", index, tensor, tensor.node.is_variable or (training and tensor.node not in found))
+    for name, tensor in fetched.items():
+        objective.emit("fetch", name, tensor)
+    if request.mode != "predict":
+        objective.graph.outputs += [Tensor(head) for head in found if all(t.node is not head for t in outputs.values())]
+
+    shapes = tensor_shapes(objective.graph, known)
+    unknown = [tensor.node.name for tensor in objective.graph.tensors() if tensor not in shapes]
+    if unknown:
+        raise ShapeError(
+            f"The shape of {listed(filter(None, unknown), 4)} depends on the data's values, and a Session needs shapes "
+            "that follow from the inputs' shapes. Multiply by a mask instead of selecting with it."
+        )
+    objective.rules = heads.index_rules(objective.graph, shapes, given)
+    if request.mode != "predict":
+        sources = {head: heads.origin(head.inputs[1]).name for head in found if head.op in heads.LABELLED}
+        _add_losses(objective, request, found, shapes, dtypes, rescaled)
+        _add_targets(objective, list(outputs.values()), sources, labels)
+    for node in objective.graph.nodes():
+        if node.op == "BatchNorm" and node.inputs[3].node.name in frozen:
+            node.options["use_global_stats"] = "True"
+    return objective
+
+
+def _free_from_labels(head: Node, missing: Collection[str], index: int) -> None:
+    """A prediction head wants a label even where it does not use one. Zeros will do."""
+    if head.op not in heads.MAKE_LOSS:
+        for position, tensor in enumerate(head.inputs[1:], 1):
+            if any(name in missing for name in variable_names([tensor])) and (
+                head.op != "Custom" or tensor.node.is_variable
+            ):
+                head.inputs[position] = variable(f"{PREFIX}label{index}_{position}")
+
+
+def _fetch(objective: Objective, request: Request, graph: Graph, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Find the tensors to fetch. A gradient is fetched as that of a zero added to its tensor."""
+    fetched = {}
+    for name in request.fetch:
+        if tensor := _resolve(name, named):
+            fetched[name] = tensor
+        elif request.mode == "train" and (tensor := _resolve(name.removesuffix("_backward"), named)):
+            if tensor in graph.outputs or tensor.node.name in objective.symbol.list_auxiliary_states():
+                raise InputError(f"There is no {name}: outputs and auxiliary states have no gradient.")
+            objective.probes[name] = f"{PREFIX}probe_{name}"
+            graph.replace(tensor, op("elemwise_add", tensor, variable(objective.probes[name])))
+        else:
+            raise unknown_name("tensor", name, named)
+    return fetched
+
+
+def _add_losses(
+    objective: Objective,
+    request: Request,
+    found: list[Node],
+    shapes: Mapping[Tensor, Shape],
+    dtypes: Mapping[str, Any],
+    rescaled: bool,
+) -> None:
+    """Compute the mean loss in the graph, and scale each head so that the gradient is that loss's."""
+    objective.sums = bool(found) and all(heads.is_plain_sum(head) for head in found)
+    share = 1.0 if objective.sums else request.share
+    if not rescaled and any(head.op in ("Custom", "SVMOutput") for head in found):
+        objective.gradient_scale = share / request.rows
+    types = tensor_dtypes(objective.graph, dtypes) if request.masked else {}
+
+    terms, counts = [], []
+    for head in found:
+        # MakeLoss counts the rows of a one-dimensional loss as one.
+        shape = shapes[head.inputs[0]] if head.inputs else ()
+        undivided = head.op == "MakeLoss" and head.option("normalization") == "batch" and len(shape) == 1
+        if request.masked:
+            loss = masking.masked_loss(head, shapes, types[Tensor(head)].name, request.masked, request.rows)
+        else:
+            loss = heads.head_loss(head, shapes)
+        counts.append(loss.count)
+        if loss.value is None:
+            continue
+        weight = head.option("grad_scale", 1.0) / (1 if loss.normalised else request.rows)
+        term = heads.times(loss.value, weight * loss.factor)
+        terms.append(op("elemwise_div", term, op("_maximum_scalar", loss.count, scalar=1)) if loss.count else term)
+        if not rescaled:
+            head.op = "MakeLoss" if head.op == "make_loss" else head.op
+            scale = weight * share / objective.gradient_scale / (shape[0] if undivided else 1)
+            head.options["grad_scale"] = repr(float(scale))
+    if terms:
+        totals = op("add_n", *terms, num_args=len(terms)) if terms[1:] else terms[0]
+        objective.emit(
+            "totals", 0, op("Concat", totals, counts[0], dim=0, num_args=2) if counts[0] and all(counts) else totals
+        )
+
+
+def _add_targets(
+    objective: Objective, outputs: list[Tensor], sources: Mapping[Node, str], labels: Collection[str]
+) -> None:
+    """List the outputs that metrics can score, the likeliest first."""
+    others = []
+    for index, tensor in enumerate(outputs):
+        head = tensor.node
+        if head not in sources:
+            others.append(Target(index))
+            continue
+        label = sources[head] if sources[head] in labels else None
+        if head.op in heads.SOFTMAX and not head.inputs[1].node.is_variable:
+            objective.emit("label", index, head.inputs[1])  # As the head sees it: reshaped, transposed or computed
+        axis = heads.class_axis(head) if head.op in heads.SOFTMAX else None
+        objective.targets.append(Target(index, label, axis, heads.ignored_label(head)))
+    objective.targets += sorted(others, key=lambda target: outputs[target.output].node.op in heads.MAKE_LOSS)

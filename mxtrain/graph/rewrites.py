@@ -1,0 +1,133 @@
+"""Rewrites that make a graph faster on a CPU and keep its mathematics. Nodes keep their names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import attrs
+import numpy as np
+
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable
+from mxtrain.graph.shapes import Shape
+
+# Below this many multiplications, padding's extra operators cost more than the vectorised kernel saves.
+MIN_WORK = 1_000_000
+# The most that padding may multiply a convolution's arithmetic by.
+MAX_GROWTH = 2.0
+
+_MONOTONE = frozenset({"relu", "tanh", "sigmoid", "softrelu", "softsign"})
+
+
+def _is_monotone(node: Node) -> bool:
+    return (node.option("act_type") if node.op == "Activation" else node.op) in _MONOTONE
+
+
+def pool_first(graph: Graph) -> None:
+    """Move max pooling ahead of a monotone activation, which then has fewer values to work on."""
+    readers = graph.consumers()
+    for pool in graph.nodes():
+        if pool.op != "Pooling" or pool.option("pool_type", "max") != "max":
+            continue
+        # A window that lies wholly in the padding has no maximum to pass through the activation.
+        kernel, pad, stride = (
+            np.array(pool.option(key) or default) for key, default in (("kernel", 1), ("pad", 0), ("stride", 1))
+        )
+        overhangs = pool.option("pooling_convention", "valid") != "valid" and (np.any(pad) or np.any(stride > kernel))
+        shrinks = np.any(stride > 1) and not np.any(pad >= kernel) and not overhangs
+        activation = pool.inputs[0].node
+        if (shrinks or pool.option("global_pool")) and _is_monotone(activation) and readers[pool.inputs[0]] == [pool]:
+            pool.inputs[0] = activation.inputs[0]
+            graph.replace(Tensor(pool), Tensor(activation))
+            activation.inputs[0] = Tensor(pool)
+            readers = graph.consumers()
+
+
+@attrs.define
+class _Padder:
+    shapes: Mapping[Tensor, Shape]
+    width: int
+    padded: set[Tensor] = attrs.field(factory=set)
+    cropped: dict[Tensor, Tensor] = attrs.field(factory=dict)
+    mirrors: dict[str, str] = attrs.field(factory=dict)
+
+    def rounded(self, channels: int) -> int:
+        return -(-channels // self.width) * self.width
+
+    def widen(self, tensor: Tensor, shape: Shape, axis: int) -> Tensor:
+        extra = self.rounded(shape[axis]) - shape[axis]
+        zeros = op("_zeros", shape=(*shape[:axis], extra, *shape[axis + 1 :]), dtype="float32")
+        return op("Concat", tensor, zeros, dim=axis, num_args=2) if extra else tensor
+
+    def crop(self, tensor: Tensor) -> Tensor:
+        if tensor in self.padded and tensor not in self.cropped:
+            self.cropped[tensor] = op("slice_axis", tensor, axis=1, begin=0, end=self.shapes[tensor][1])
+        return self.cropped.get(tensor, tensor)
+
+    def convolution(self, node: Node) -> bool:
+        data, weight = node.inputs[:2]
+        filters, channels, *kernel = self.shapes[weight]
+        if node.option("num_group", 1) != 1 or node.option("layout", "NCHW") != "NCHW" or len(kernel) != 2:
+            return False
+        # oneDNN has a kernel of its own for images of up to three channels.
+        inputs = channels if channels <= 3 and data not in self.padded else self.rounded(channels)
+        growth = inputs * self.rounded(filters) / (channels * filters)
+        work = math.prod(self.shapes[Tensor(node)]) * channels * math.prod(kernel)
+        if not 1 < growth <= MAX_GROWTH or work < MIN_WORK:
+            return False
+        if inputs > channels:
+            weight = self.widen(weight, self.shapes[weight], 1)
+            data = data if data in self.padded else self.widen(data, self.shapes[data], 1)
+        biases = [self.widen(bias, (filters,), 0) for bias in node.inputs[2:]]
+        node.inputs = [data, self.widen(weight, (filters, inputs, *kernel), 0), *biases]
+        node.options["num_filter"] = str(self.rounded(filters))
+        if filters % self.width:
+            self.padded.add(Tensor(node))
+        return True
+
+    def batch_norm(self, node: Node, shared: bool) -> bool:
+        states = [tensor.node for tensor in node.inputs[3:]]
+        if shared or node.option("axis", 1) != 1 or node.option("output_mean_var") or node.option("eps", 1e-3) <= 0:
+            return False
+        # An operator can only update a variable, so the running statistics get longer twins.
+        twins = {f"{PREFIX}padded_{state.name}": state.name for state in states}
+        self.mirrors |= twins
+        scales = [self.widen(tensor, self.shapes[tensor], 0) for tensor in node.inputs[1:3]]
+        node.inputs = [node.inputs[0], *scales, *map(variable, twins)]
+        return True
+
+    def carries(self, node: Node, readers: Mapping[Tensor, list[Node | None]]) -> bool:
+        """Whether the node treats channels apart, and keeps finite values finite, so that padding may pass."""
+        if not node.inputs or node.inputs[0] not in self.padded:
+            return False
+        if node.op == "BatchNorm":
+            return self.batch_norm(node, shared=any(len(readers[state]) > 1 for state in node.inputs[3:]))
+        if node.op == "Pooling":
+            return node.option("layout", "NCHW") == "NCHW" and node.option("pool_type", "max") in ("max", "avg")
+        if node.op == "LeakyReLU":
+            return node.option("act_type", "leaky") in ("leaky", "elu")
+        if node.op in ("elemwise_add", "add_n"):
+            return all(tensor in self.padded for tensor in node.inputs)
+        return _is_monotone(node)
+
+
+def pad_channels(
+    graph: Graph, shapes: Mapping[Tensor, Shape], dtypes: Mapping[Tensor, np.dtype], width: int
+) -> dict[str, str]:
+    """Pad convolutions with zero filters to a multiple of `width`, without which oneDNN falls back to GEMM.
+
+    A padded channel is always multiplied by zero weights, or cropped, before anything else reads it. Returns the
+    new auxiliary states, each with the name of the user's state that its first values must mirror.
+    """
+    padder = _Padder(shapes, width)
+    readers = graph.consumers()
+    for node in graph.nodes():
+        plain = not any(tensor in padder.padded for tensor in node.inputs[1:])
+        if node.op == "Convolution" and plain and dtypes[Tensor(node)] == np.float32 and padder.convolution(node):
+            continue
+        if padder.carries(node, readers):
+            padder.padded.add(Tensor(node))
+        else:
+            node.inputs = [padder.crop(tensor) for tensor in node.inputs]
+    graph.outputs = [padder.crop(tensor) for tensor in graph.outputs]
+    return padder.mirrors

@@ -1,0 +1,200 @@
+"""Shape and dtype inference that says which layer and tensor are at fault."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError, ShapeError, listed, unknown_name
+from mxtrain.graph.nodes import Graph, Node, Tensor, variable
+
+Shape = tuple[int, ...]
+
+
+def as_shape(name: str, value: Any) -> Shape:
+    """Check a shape that a user wrote."""
+    try:
+        shape = tuple(operator.index(size) for size in value)
+    except TypeError:
+        shape = ()
+    if not shape or min(shape) < 1:
+        raise ShapeError(f"The shape of {name} must be a tuple of positive integers, such as (32, 10); got {value!r}.")
+    return shape
+
+
+@attrs.frozen
+class Spec:
+    """An input's example shape, its dtype (by default the graph's, or float32) and its batch axis."""
+
+    shape: Shape = attrs.field(converter=lambda value: value if value == () else as_shape("a Spec", value))
+    dtype: Any = attrs.field(default=None, converter=attrs.converters.optional(np.dtype))
+    batch_axis: int = attrs.field(default=0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.shape and not 0 <= self.batch_axis < len(self.shape):
+            raise ShapeError(f"batch_axis {self.batch_axis} is not an axis of the shape {self.shape}.")
+
+
+def as_specs(described: Any) -> dict[str, Spec]:
+    """Read a mapping of names to shapes or Specs, or a DataIter's `provide_data`."""
+    if isinstance(described, list) and all(isinstance(item, tuple) and len(item) == 2 for item in described):
+        axis = mx.io.DataDesc.get_batch_axis
+        return {item[0]: Spec(item[1], batch_axis=max(axis(getattr(item, "layout", None)), 0)) for item in described}
+    if not isinstance(described, Mapping):
+        raise InputError(f"Expected a mapping of names to shapes, such as {{'data': (32, 10)}}; got {described!r}.")
+    return {
+        name: value if isinstance(value, Spec) else Spec(as_shape(name, value)) for name, value in described.items()
+    }
+
+
+def mxnet_reason(error: Exception) -> str:
+    """The cause in an MXNet error, without its C++ stack."""
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith((" ", "Traceback"))]
+    return re.sub(r"^(\w+Error: )?(Error in operator \S+: )?(\[[\d:]+\] \S+ )?", "", lines[-1] if lines else "")
+
+
+def check_names(names: Iterable[str], symbol: mx.sym.Symbol) -> None:
+    if not isinstance(symbol, mx.sym.Symbol):
+        raise InputError(f"Expected an mx.sym.Symbol, got {type(symbol).__name__}.")
+    known = list(dict.fromkeys(symbol.list_inputs()))
+    for name in names:
+        if name not in known:
+            raise unknown_name("input", name, known)
+
+
+def _partial(tensors: list[Tensor], given: Mapping[str, Shape]) -> dict[Tensor, Shape]:
+    symbol = Graph(tensors).symbol()
+    names = set(symbol.list_inputs())
+    shapes = symbol.infer_shape_partial(**{name: shape for name, shape in given.items() if name in names})[1]
+    return {
+        tensor: tuple(map(int, shape))
+        for tensor, shape in zip(tensors, shapes, strict=True)
+        if shape and min(shape) > 0
+    }
+
+
+def tensor_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shape]:
+    """The shape of each tensor that can be inferred from the `given` variables."""
+    for node in graph.nodes():
+        # MXNet divides by these while it infers shapes, and the process dies.
+        for key in ("num_group", "stride") if node.op in ("Convolution", "Deconvolution", "Pooling") else ():
+            if np.any(np.less(node.option(key, 1), 1)) and not node.option("global_pool"):
+                raise ShapeError(f"Layer {node.name!r} has {key}={node.options[key]}, which must be 1 or more.")
+    try:
+        return _partial(graph.tensors(), given)
+    except mx.MXNetError as error:
+        raise _locate(graph, given) or ShapeError(f"The shapes don't fit the net: {mxnet_reason(error)}") from None
+
+
+def _alone(node: Node, shapes: list[Shape | None], outputs: Iterable[int]) -> list[Shape | None]:
+    """Infer one node by itself. The result holds its inputs' shapes, then its outputs'."""
+    inputs = [variable(f"input{index}") for index in range(len(shapes))]
+    copy = attrs.evolve(node, inputs=inputs)
+    tensors = inputs + [Tensor(copy, index) for index in outputs]
+    found = _partial(tensors, {t.node.name: shape for t, shape in zip(inputs, shapes, strict=True) if shape})
+    return [found.get(tensor) for tensor in tensors]
+
+
+def _describe(tensor: Tensor) -> str:
+    return tensor.node.name if tensor.node.is_variable else f"{tensor.node.name}_output"
+
+
+def _locate(graph: Graph, given: Mapping[str, Shape]) -> ShapeError | None:
+    """Infer node by node, to find the first that refuses its inputs and what it wanted instead."""
+    tensors = graph.tensors()
+    known: dict[Tensor, Shape | None] = {}
+    for node in graph.nodes():
+        if node.is_variable:
+            declared = node.option("__shape__", ())
+            known[Tensor(node)] = given.get(node.name) or (tuple(declared) if declared and all(declared) else None)
+            continue
+        outputs = [tensor for tensor in tensors if tensor.node is node]
+        shapes = [known.get(tensor) for tensor in node.inputs]
+        try:
+            known.update(zip(node.inputs + outputs, _alone(node, shapes, [t.output for t in outputs]), strict=True))
+        except mx.MXNetError as error:
+            return _conflict(node, shapes, mxnet_reason(error))
+    return None
+
+
+def _conflict(node: Node, shapes: list[Shape | None], reason: str) -> ShapeError:
+    def inputs(without: int = -1) -> str:
+        pairs = enumerate(zip(node.inputs, shapes, strict=True))
+        return listed(f"{_describe(tensor)} {shape}" for index, (tensor, shape) in pairs if shape and index != without)
+
+    layer = f"Layer {node.name!r} ({node.op})"
+    for kept in (shapes, shapes[:1] + [None] * (len(shapes) - 1)):
+        for index in range(1, len(shapes)):
+            try:
+                wanted = _alone(node, kept[:index] + [None] + kept[index + 1 :], [0])[index]
+            except mx.MXNetError:
+                continue
+            if wanted and shapes[index] and wanted != shapes[index]:
+                return ShapeError(
+                    f"{layer} needs {_describe(node.inputs[index])} to have shape {wanted}, but it has "
+                    f"{shapes[index]}. Its other inputs are: {inputs(without=index)}. Check the inputs' shapes."
+                )
+    return ShapeError(f"{layer} can't take its inputs, {inputs()}: {reason}")
+
+
+def variable_shapes(graph: Graph, given: Mapping[str, Shape], optional: Iterable[str] = ()) -> dict[str, Shape]:
+    """The shape of every variable, except for `optional` ones that can't be inferred."""
+    shapes = tensor_shapes(graph, given)
+    found = {node.name: shapes.get(Tensor(node)) for node in graph.nodes() if node.is_variable}
+    unknown = [name for name, shape in found.items() if shape is None and name not in optional]
+    if unknown:
+        raise ShapeError(
+            f"These shapes are still unknown: {listed(unknown)}. Shapes were given for: {listed(given)}. "
+            "Give the shape of every input, or set a parameter's with mx.sym.var(name, shape=...)."
+        )
+    return {name: shape for name, shape in found.items() if shape}
+
+
+def tensor_dtypes(graph: Graph, given: Mapping[str, Any]) -> dict[Tensor, np.dtype]:
+    """The dtype of each tensor. `given` has None for inputs that the graph may decide; the default is float32."""
+    tensors = graph.tensors()
+    symbol = Graph(tensors).symbol()
+    variables = {tensor.node.name: tensor.node for tensor in tensors if tensor.node.is_variable}
+    stated = {name: dtype for name, dtype in given.items() if name in variables and dtype is not None}
+    free = [
+        name
+        for name in given
+        if name in variables and name not in stated and "__dtype__" not in variables[name].options
+    ]
+    failures = []
+    # Some operators refuse an input whose dtype is still open, so each float type gets a try.
+    for guess in (None, np.float32, np.float64, np.float16):
+        known = stated | (dict.fromkeys(free, guess) if guess else {})
+        try:
+            while True:
+                dtypes = dict(zip(tensors, symbol.infer_type_partial(**known)[1], strict=True))
+                undecided = [t.node.name for t, dtype in dtypes.items() if dtype is None and t.node.is_variable]
+                if not undecided:
+                    return {tensor: np.dtype(dtype or np.float32) for tensor, dtype in dtypes.items()}
+                known[undecided[0]] = np.float32
+        except mx.MXNetError as error:
+            failures.append(str(error).splitlines()[-1])
+    raise InputError(
+        f"The dtypes ({listed(f'{name} {np.dtype(dtype)}' for name, dtype in stated.items())}) don't fit the net: "
+        f"{failures[1]}. State each input's with Spec(shape, dtype), or cast it in the graph."
+    )
+
+
+def infer_shapes(symbol: mx.sym.Symbol, shapes: Mapping[str, Any]) -> dict[str, Shape]:
+    """The shapes of a Symbol's arguments, auxiliary states and outputs, given those of its inputs."""
+    given = {name: spec.shape for name, spec in as_specs(shapes).items()}
+    check_names(given, symbol)
+    graph = Graph.parse(symbol)
+    found = variable_shapes(graph, given)
+    inner = tensor_shapes(graph, found)
+    outputs = dict(zip(symbol.list_outputs(), graph.outputs, strict=True))
+    unknown = [name for name, tensor in outputs.items() if tensor not in inner]
+    if unknown:
+        raise ShapeError(f"The shape of {listed(unknown)} is still unknown: it depends on the data's values.")
+    return found | {name: inner[tensor] for name, tensor in outputs.items()}

@@ -1,0 +1,145 @@
+"""Optimizers: frozen settings with `init` and `update`, on MXNet's in-place operators. Their state lives outside."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import mxnet as mx
+
+from mxtrain.errors import InputError
+
+NDArray = mx.nd.NDArray
+State = dict[str, NDArray]
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
+    """Refuse anything but a number from 0 (excluded if `positive`) up to `below`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 <= float(value) < below and (value > 0 or not positive)):
+        limit = "" if below == math.inf else f" and below {below}"
+        raise InputError(
+            f"{name} must be a finite number {'above 0' if positive else 'of 0 or more'}{limit}; got {value!r}."
+        )
+
+
+def _number(default: float | None, **limits: Any) -> Any:
+    def check(_: object, attribute: attrs.Attribute[Any], value: Any) -> None:
+        if value is not None or default is not None:
+            check_number(attribute.name, value, **limits)
+
+    return attrs.field(default=default, validator=check, kw_only=default is None)
+
+
+def _rate(default: float) -> Any:
+    return attrs.field(default=default, validator=lambda _, __, value: callable(value) or check_number("lr", value))
+
+
+@attrs.frozen
+class Optimizer:
+    """What all optimizers share.
+
+    `lr` is a number, a function of the number of updates done, or an `mx.lr_scheduler`. `rescale_grad` replaces
+    the normalisation to the mean loss. `clip_gradient` limits each element, and `clip_global_norm` the norm of
+    all gradients together.
+    """
+
+    lr: float | Callable[[int], float] = _rate(0.01)
+    rescale_grad: float | None = _number(None, positive=True)
+    clip_gradient: float | None = _number(None, positive=True)
+    clip_global_norm: float | None = _number(None, positive=True)
+
+    def init(self, weight: NDArray) -> State:
+        """The state for one weight."""
+        raise NotImplementedError
+
+    def update(
+        self, weight: NDArray, grad: NDArray, state: State, count: int, *, lr: float, wd: float, **common: float
+    ) -> None:
+        """Make the weight's `count`th update, in place. `common` holds `rescale_grad` and `clip_gradient`."""
+        raise NotImplementedError
+
+
+def _zeros(weight: NDArray, *slots: str) -> State:
+    return {slot: mx.nd.zeros(weight.shape, weight.context, weight.dtype) for slot in slots}
+
+
+@attrs.frozen
+class SGD(Optimizer):
+    """Stochastic gradient descent, as `mx.optimizer.SGD` or, with `nesterov`, as `mx.optimizer.NAG`."""
+
+    momentum: float = _number(0.0, below=1)
+    wd: float = _number(0.0)
+    nesterov: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise InputError("nesterov=True needs a momentum above 0.")
+
+    def init(self, weight: NDArray) -> State:
+        return _zeros(weight, "momentum") if self.momentum else {}
+
+    def update(self, weight: NDArray, grad: NDArray, state: State, count: int, **common: float) -> None:
+        if not self.momentum:
+            mx.nd.sgd_update(weight, grad, out=weight, **common)
+        else:
+            operator = mx.nd.nag_mom_update if self.nesterov else mx.nd.sgd_mom_update
+            operator(weight, grad, state["momentum"], out=weight, momentum=self.momentum, **common)
+
+
+@attrs.frozen
+class Adam(Optimizer):
+    """Adam as `mx.optimizer.Adam`: decay is added to the gradient, and bias correction scales the rate."""
+
+    lr: float | Callable[[int], float] = _rate(0.001)
+    beta1: float = _number(0.9, below=1)
+    beta2: float = _number(0.999, below=1)
+    epsilon: float = _number(1e-8, positive=True)
+    wd: float = _number(0.0)
+
+    def init(self, weight: NDArray) -> State:
+        return _zeros(weight, "mean", "variance")
+
+    def update(self, weight: NDArray, grad: NDArray, state: State, count: int, *, lr: float, **common: float) -> None:
+        lr *= math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count)
+        settings = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon, **common}
+        mx.nd.adam_update(weight, grad, state["mean"], state["variance"], out=weight, lr=lr, **settings)
+
+
+@attrs.frozen
+class AdamW(Adam):
+    """Adam with decoupled decay: `w -= lr * (m / (sqrt(v) + epsilon) + wd * w)`, with m and v corrected for bias."""
+
+    wd: float = _number(0.01)
+
+    def update(self, weight: NDArray, grad: NDArray, state: State, count: int, *, lr: float, **common: float) -> None:
+        # Not contrib.adamw_update: it overwrites the gradient and waits for the device.
+        if common["wd"]:
+            weight *= 1 - lr * common["wd"]
+        common |= {"wd": 0.0, "epsilon": self.epsilon * math.sqrt(1 - self.beta2**count)}
+        super().update(weight, grad, state, count, lr=lr, **common)
+
+
+@attrs.frozen
+class RMSProp(Optimizer):
+    """RMSProp as `mx.optimizer.RMSProp`. `gamma1` decays the mean square; `gamma2` is the momentum if `centered`."""
+
+    lr: float | Callable[[int], float] = _rate(0.001)
+    gamma1: float = _number(0.9, below=1)
+    gamma2: float = _number(0.9, below=1)
+    epsilon: float = _number(1e-8, positive=True)
+    wd: float = _number(0.0)
+    centered: bool = attrs.field(default=False, kw_only=True)
+
+    def init(self, weight: NDArray) -> State:
+        return _zeros(weight, "square", "mean", "momentum") if self.centered else _zeros(weight, "square")
+
+    def update(self, weight: NDArray, grad: NDArray, state: State, count: int, **common: float) -> None:
+        common |= {"gamma1": self.gamma1, "epsilon": self.epsilon}
+        if self.centered:
+            mx.nd.rmspropalex_update(weight, grad, *state.values(), out=weight, gamma2=self.gamma2, **common)
+        else:
+            mx.nd.rmsprop_update(weight, grad, state["square"], out=weight, **common)

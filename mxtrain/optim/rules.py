@@ -1,0 +1,112 @@
+"""One interface for the Updater over mxtrain's optimizers and MXNet's own."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import mxnet as mx
+
+from mxtrain.optim.optimizers import NDArray, Optimizer
+from mxtrain.optim.schedules import as_schedule
+from mxtrain.runtime import private
+
+
+class OwnRule:
+    """One of mxtrain's optimizers."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.rate = as_schedule(optimizer.lr)
+        self.wd = float(getattr(optimizer, "wd", 0.0))
+        self.rescale_grad = optimizer.rescale_grad
+        self.clip_global_norm = optimizer.clip_global_norm
+        self.lr_mult: dict[str, float] = {}
+        self.wd_mult: dict[str, float] = {}
+        self.scalars: dict[str, float] = {}
+        self.first_update = 0
+        self._clip = {"clip_gradient": optimizer.clip_gradient} if optimizer.clip_gradient else {}
+
+    def init(self, name: str, weight: NDArray) -> Any:
+        return self.optimizer.init(weight)
+
+    def update(
+        self,
+        name: str,
+        weight: NDArray,
+        grad: NDArray,
+        state: Any,
+        count: int,
+        done: int,
+        lr: float,
+        wd: float,
+        rescale: float,
+    ) -> None:
+        self.optimizer.update(weight, grad, state, count, lr=lr, wd=wd, rescale_grad=rescale, **self._clip)
+
+
+class StockRule:
+    """An `mx.optimizer.Optimizer`. The Updater lends it the rate and the counts, so that they can be saved and set."""
+
+    clip_global_norm = None
+
+    def __init__(self, optimizer: mx.optimizer.Optimizer) -> None:
+        self.optimizer = optimizer
+        self.rate = as_schedule(optimizer.lr_scheduler or (lambda _: optimizer.lr))
+        self.rescale_grad = None if optimizer.rescale_grad == 1 else optimizer.rescale_grad
+        self.first_update = optimizer.begin_num_update
+        self.scalars: dict[str, float] = {}  # Numbers that it changes in itself, such as Nadam's m_schedule
+
+    @property
+    def wd(self) -> float:
+        return self.optimizer.wd
+
+    @property
+    def lr_mult(self) -> dict[str, float]:
+        return self.optimizer.lr_mult
+
+    @property
+    def wd_mult(self) -> dict[str, float]:
+        return self.optimizer.wd_mult
+
+    def init(self, name: str, weight: NDArray) -> Any:
+        return self.optimizer.create_state(name, weight)
+
+    def update(
+        self,
+        name: str,
+        weight: NDArray,
+        grad: NDArray,
+        state: Any,
+        count: int,
+        done: int,
+        lr: float,
+        wd: float,
+        rescale: float,
+    ) -> None:
+        own = vars(self.optimizer)
+        lent = {
+            "lr": lr,
+            "wd": wd,
+            "rescale_grad": rescale,
+            "lr_scheduler": None,
+            "lr_mult": {},
+            "wd_mult": {},
+            "param_dict": {},
+        }
+        kept = {key: own[key] for key in lent}
+        own.update(lent, num_update=self.first_update + done, **self.scalars)
+        before = dict(own)
+        try:
+            with private.counting_from(self.optimizer, name, self.first_update + count - 1):
+                self.optimizer.update(name, weight, grad, state)
+        finally:
+            for key, value in own.items():
+                if (
+                    key != "num_update"
+                    and key not in lent
+                    and isinstance(value, numbers.Real)
+                    and value != before.get(key)
+                ):
+                    self.scalars[key] = value if isinstance(value, int) else float(value)
+            own.update(kept)

@@ -1,0 +1,259 @@
+"""Named parameters: read them from any MXNet object, match them to a net, and copy them."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.errors import InputError, ShapeError, listed, unknown_name
+from mxtrain.runtime import private
+from mxtrain.runtime.contexts import resolve_context
+
+Arrays = dict[str, mx.nd.NDArray]
+Shape = tuple[int, ...]
+
+_DTYPES = frozenset(map(np.dtype, ["float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool"]))
+_COUNTED = re.compile(r"([a-z]+)(\d+)(?=_)")
+
+
+def as_ndarray(value: Any, context: mx.Context | None = None) -> mx.nd.NDArray:
+    """Return `value` as an NDArray of the same dtype. An NDArray that needs no move is returned itself."""
+    if isinstance(value, mx.gluon.Parameter):
+        value = _data(value)
+    if isinstance(value, mx.nd.NDArray):
+        return value if context is None else value.as_in_context(context)
+    array = np.atleast_1d(value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"Expected an array of numbers, got {type(value).__name__} of dtype {array.dtype}.")
+    dtype = array.dtype.newbyteorder("=")
+    if dtype not in _DTYPES:
+        dtype = np.dtype("float64" if dtype.kind == "f" else "int64")
+    return mx.nd.array(array, ctx=context or mx.cpu(), dtype=dtype)
+
+
+def _data(parameter: mx.gluon.Parameter) -> mx.nd.NDArray:
+    try:
+        return parameter.list_data()[0]
+    except (RuntimeError, mx.gluon.parameter.DeferredInitializationError):
+        raise InputError(
+            f"Parameter {parameter.name!r} has no value yet. Initialize the block and run it once, "
+            "or make a Session of it."
+        ) from None
+
+
+def _tag(arrays: Mapping[str, Any], auxiliary: Collection[str], tagged: bool) -> Arrays:
+    if not tagged:
+        return dict(arrays)
+    return {("aux:" if name in auxiliary else "arg:") + name: array for name, array in arrays.items()}
+
+
+def _is_session(value: object) -> bool:
+    return hasattr(value, "watchers") and hasattr(value, "set_params")
+
+
+def named_arrays(source: Any, tagged: bool = False) -> Arrays:
+    """The parameters and auxiliary states of a mapping, executor, Module, Block or Session, without copying.
+
+    With `tagged`, the keys are those that stock MXNet's loader for that kind of source expects.
+    """
+    if _is_session(source):
+        if tagged and source.block is not None:
+            return named_arrays(source.block, tagged)
+        return _tag(source.params, source.symbol.list_auxiliary_states(), tagged)
+    if isinstance(source, mx.executor.Executor):
+        inputs = executor_inputs(source)
+        arguments = {name: array for name, array in source.arg_dict.items() if name not in inputs}
+        return _tag(arguments | source.aux_dict, source.aux_dict, tagged)
+    if isinstance(source, mx.mod.BaseModule):
+        if not (source.binded and source.params_initialized):
+            raise InputError("The Module has no parameters yet. Call its bind() and init_params() first.")
+        arguments, auxiliary = source.get_params()
+        return _tag(arguments | auxiliary, auxiliary, tagged)
+    if isinstance(source, mx.gluon.Block):
+        source = private.structural_parameters(source) if tagged else source.collect_params()
+    elif isinstance(source, tuple) and len(source) == 2 and all(isinstance(part, Mapping) for part in source):
+        source = _tag({**source[0], **source[1]}, source[1], tagged)
+    if not isinstance(source, Mapping | mx.gluon.ParameterDict):
+        raise InputError(
+            f"Can't take parameters from {type(source).__name__}. Pass a mapping, an executor, a Module, "
+            "a Block or a Session; read a file with load_params() first."
+        )
+    return {name: _checked(name, value) for name, value in source.items()}
+
+
+def _checked(name: object, value: Any) -> mx.nd.NDArray:
+    if not isinstance(name, str):
+        raise InputError(f"A parameter's name must be a string, got {name!r}.")
+    try:
+        return as_ndarray(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def executor_inputs(executor: mx.executor.Executor) -> Collection[str]:
+    """The arguments that are data. `bind` records them; otherwise they go by MXNet's usual names."""
+    recorded = getattr(executor, "input_names", None)
+    if recorded is not None:
+        return recorded
+    return [name for name in executor.arg_dict if name == "data" or name.endswith("label")]
+
+
+def select(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """The names that `patterns` pick. Each is a parameter's name, a layer's name or a regular expression."""
+    picked: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str | re.Pattern) else patterns:
+        found = [name for name in names if name == pattern] or [n for n in names if n.startswith(f"{pattern}_")]
+        try:
+            found = found or [name for name in names if re.match(pattern, name)]
+        except (re.error, TypeError) as error:
+            raise InputError(f"{pattern!r} is neither a name nor a regular expression: {error}.") from None
+        if not found:
+            raise unknown_name("parameter", pattern, names)
+        picked.update(found)
+    return [name for name in names if name in picked]
+
+
+@attrs.frozen
+class LoadReport:
+    """What a load did. `mismatched` maps a name to the shape given and the shape that the net has."""
+
+    loaded: list[str]
+    missing: list[str]
+    unused: list[str]
+    mismatched: dict[str, tuple[Shape, Shape]]
+
+    def __str__(self) -> str:
+        shapes = (f"{name} is {given} but the net has {own}" for name, (given, own) in self.mismatched.items())
+        parts = {"missing": self.missing, "unused": self.unused, "of another shape": list(shapes)}
+        problems = (f"{title}: {listed(names, len(names))}" for title, names in parts.items() if names)
+        return "; ".join([f"{len(self.loaded)} match", *problems])
+
+    def require_all(self) -> None:
+        """Raise one error that lists every difference, if there is any."""
+        if self.missing or self.unused or self.mismatched:
+            raise (ShapeError if self.mismatched else InputError)(
+                f"The parameters don't fit the net: {self}. Auxiliary states count as parameters. "
+                "To load just those that fit, use strict=False in set_params() or copy_params()."
+            )
+
+
+def _renumbered(names: Iterable[str]) -> dict[str, str]:
+    """Map names to what they would be had MXNet's automatic counters (dense4_, dense5_) started at zero."""
+    counters = defaultdict(set)
+    for name in names:
+        for found in _COUNTED.finditer(name):
+            counters[name[: found.end(1)]].add(int(found[2]))
+
+    def rank(found: re.Match[str]) -> str:
+        return f"{found[1]}{sorted(counters[found.string[: found.end(1)]]).index(int(found[2]))}"
+
+    return {name: _COUNTED.sub(rank, name) for name in names}
+
+
+def _without_prefix(names: Iterable[str]) -> dict[str, str]:
+    return {name: name.partition("_")[2] for name in names}
+
+
+def translate(given: Collection[str], own: Collection[str], block: mx.gluon.Block | None = None) -> dict[str, str]:
+    """Map each given key, in any of MXNet's styles, to the net's name for it."""
+    names = {key: key[4:] if key.startswith(("arg:", "aux:")) else key for key in given}
+    if set(names.values()) >= set(own):
+        return names
+    if block is not None:
+        paths = {path: parameter.name for path, parameter in private.structural_parameters(block).items()}
+        names = {key: name if name in own else paths.get(name, name) for key, name in names.items()}
+
+    # Another instance of the same net differs in its counters alone, so every name must then have its twin.
+    ours = {plain: name for name, plain in _renumbered(own).items()}
+    theirs = _renumbered(set(names.values()))
+    if set(theirs.values()) == set(ours):
+        return {key: ours[theirs[name]] for key, name in names.items()}
+
+    # A partly different Gluon net, or one saved with `strip_prefix`, still agrees below the outermost prefix.
+    if block is not None and block.prefix and not set(names.values()) & set(own):
+        for bare in (_without_prefix(names.values()), {name: name for name in names.values()}):
+            if any(block.prefix + name in own for name in bare.values()):
+                moved = {key: block.prefix + bare[name] for key, name in names.items()}
+                if len(set(moved.values())) == len(moved):
+                    return {key: name if name in own else names[key] for key, name in moved.items()}
+    return names
+
+
+def match(
+    source: Any, shapes: Mapping[str, Shape], block: mx.gluon.Block | None = None, skip: Collection[str] = ()
+) -> tuple[Arrays, LoadReport]:
+    """Pair the source's arrays, except those named in `skip`, with a net's `shapes`."""
+    both_blocks = block is not None and isinstance(getattr(source, "block", source), mx.gluon.Block)
+    given = {key: array for key, array in named_arrays(source, both_blocks).items() if key not in skip}
+    values = {name: given[key] for key, name in translate(given, shapes, block).items()}
+    fitting = {name: array for name, array in values.items() if shapes.get(name) == array.shape}
+    report = LoadReport(
+        loaded=[name for name in shapes if name in fitting],
+        missing=[name for name in shapes if name not in values],
+        unused=[name for name in values if name not in shapes],
+        mismatched={n: (values[n].shape, shapes[n]) for n in shapes if n in values and n not in fitting},
+    )
+    return fitting, report
+
+
+def assign(targets: Mapping[str, mx.nd.NDArray], values: Mapping[str, mx.nd.NDArray]) -> None:
+    """Write values into arrays in place. `copyto` works in any memory layout, which `[:] =` does not."""
+    # A value that is itself a target is copied first, so that two parameters can be swapped.
+    owners = {id(array) for array in targets.values()}
+    staged = {name: value.copy() if id(value) in owners else value for name, value in values.items()}
+    for name, value in staged.items():
+        dense = value if value.stype == "default" else value.tostype("default")
+        dense.astype(targets[name].dtype, copy=False).copyto(targets[name])
+
+
+def copy_params(source: Any, target: Any, *, strict: bool = True) -> Any:
+    """Copy parameters and auxiliary states from `source` to `target`, across contexts.
+
+    Both may be a mapping, executor, Module, Block or Session, and a LoadReport is returned. If `target` is
+    a context, the result is a new mapping on that context.
+    """
+    if isinstance(target, str | mx.Context):
+        context = resolve_context(target)
+        return {name: array.copyto(context) for name, array in named_arrays(source).items()}
+    if _is_session(target):
+        return target.set_params(source, strict=strict)
+
+    arrays = named_arrays(target)
+    inputs: Collection[str] = ()
+    if isinstance(target, mx.executor.Executor):
+        inputs = {*executor_inputs(target), *_known_inputs(source)}
+        arrays = {name: array for name, array in arrays.items() if name not in inputs}
+    if isinstance(source, mx.executor.Executor):
+        inputs = {*inputs, *_known_inputs(target)}
+    block = target if isinstance(target, mx.gluon.Block) else None
+    shapes = {name: array.shape for name, array in arrays.items()}
+    values, report = match(source, shapes, block, inputs)
+    if strict:
+        report.require_all()
+
+    assign(arrays, values)
+    if isinstance(target, mx.mod.BaseModule):
+        target.set_params(*target.get_params())
+    elif block is not None:
+        for name, parameter in block.collect_params().items():
+            for replica in parameter.list_data()[1:]:
+                arrays[name].copyto(replica)
+    elif isinstance(target, Mapping):
+        for name in values:
+            if isinstance(target[name], np.ndarray):
+                target[name][...] = arrays[name].asnumpy()
+    return report
+
+
+def _known_inputs(holder: Any) -> Collection[str]:
+    if _is_session(holder):
+        return [*holder.inputs, *holder.labels]
+    if isinstance(holder, mx.mod.Module):
+        return [*holder.data_names, *holder.label_names]
+    return getattr(holder, "input_names", ())

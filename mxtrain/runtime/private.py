@@ -1,0 +1,104 @@
+"""The private names and C functions of MXNet that training needs. They are stable: 1.9.1 is its last release."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+
+_BACKEND = "MXNET_SUBGRAPH_BACKEND"
+_binding = threading.RLock()
+
+# Otherwise every Symbol.bind() logs which backend it uses.
+os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")
+
+
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """Bind without oneDNN's fusion, which caches weights at the first forward and renames nodes.
+
+    The "default" backend fuses nothing. "NONE" does the same, but logs a line at each bind.
+    """
+    with _binding:
+        before = os.environ.get(_BACKEND)
+        os.environ[_BACKEND] = "default"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_BACKEND]
+            else:
+                os.environ[_BACKEND] = before
+
+
+def structural_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
+    """A block's Parameters under the keys that `save_parameters` writes."""
+    return block._collect_params_with_prefix()
+
+
+def finish_initialization(parameter: mx.gluon.Parameter) -> None:
+    """Give a deferred Parameter, whose shape is now known, the value that `initialize` asked for."""
+    parameter._finish_deferred_init()
+
+
+def holds(parameter: mx.gluon.Parameter, array: mx.nd.NDArray) -> bool:
+    """Whether `array` is the Parameter's one and only value."""
+    return parameter._data is not None and len(parameter._data) == 1 and parameter._data[0] is array
+
+
+def initialize_as_weight(initializer: mx.init.Initializer, name: mx.init.InitDesc, array: mx.nd.NDArray) -> None:
+    """Apply an initializer whatever the name ends in. Called the usual way, it zeroes a bias and refuses a "w"."""
+    initializer._init_weight(name, array)
+
+
+@contextlib.contextmanager
+def counting_from(optimizer: mx.optimizer.Optimizer, name: str, count: int) -> Iterator[None]:
+    """Make a stock optimizer believe that it has updated the parameter `count` times."""
+    own = optimizer._index_update_count
+    optimizer._index_update_count = {name: count}
+    try:
+        yield
+    finally:
+        optimizer._index_update_count = own
+
+
+def host_view(array: mx.nd.NDArray) -> np.ndarray:
+    """A CPU array's bytes, without a copy. The array returns to the plain memory layout, and must outlive the view."""
+    array.wait_to_read()
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
+    size = array.size * np.dtype(array.dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(pointer.value or 0), np.uint8)
+
+
+def write(array: mx.nd.NDArray, values: np.ndarray) -> None:
+    """Copy contiguous values of the array's own dtype and size into it, without the cost of `[:] =`."""
+    check_call(
+        _LIB.MXNDArraySyncCopyFromCPU(array.handle, ctypes.c_void_p(values.ctypes.data), ctypes.c_size_t(values.size))
+    )
+
+
+def read(array: mx.nd.NDArray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`asnumpy` for an array whose shape and dtype are known."""
+    values = np.empty(shape, dtype)
+    check_call(
+        _LIB.MXNDArraySyncCopyToCPU(array.handle, ctypes.c_void_p(values.ctypes.data), ctypes.c_size_t(values.size))
+    )
+    return values
+
+
+def forward(executor: mx.executor.Executor, training: bool) -> None:
+    """`executor.forward` without wrapping the outputs anew: with static shapes they are the same arrays."""
+    check_call(_LIB.MXExecutorForward(executor.handle, ctypes.c_int(training)))
+
+
+def backward(executor: mx.executor.Executor) -> None:
+    """`executor.backward()` for a graph that ends in loss heads."""
+    check_call(_LIB.MXExecutorBackwardEx(executor.handle, ctypes.c_uint(0), None, ctypes.c_int(1)))

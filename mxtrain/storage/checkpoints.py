@@ -1,0 +1,211 @@
+"""Saving a Session whole, and bringing it back."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtrain.data.items import whole
+from mxtrain.engine.session import Session
+from mxtrain.errors import FormatError, InputError
+from mxtrain.graph.nodes import Graph
+from mxtrain.params import as_ndarray, match, translate
+from mxtrain.storage.atomic import StrPath
+from mxtrain.storage.store import Saved, Store
+
+logger = logging.getLogger(__name__)
+
+_EXTRA = "extra:"  # Marks the caller's own arrays among the optimizer's.
+_HIGHER = re.compile(r"acc|f1|mcc|pcc|pearson|auc|precision|recall|iou|bleu|\bmap\b", re.IGNORECASE)
+_LOWER = re.compile(r"loss|entropy|perplexity|mse|mae|nll|err|\b[cw]er\b", re.IGNORECASE)
+
+
+def higher_is_better(metric: str, mode: str | None) -> bool:
+    """Go by `mode`, "min" or "max", or else by the score's name."""
+    if mode is None and isinstance(metric, str) and bool(_HIGHER.search(metric)) != bool(_LOWER.search(metric)):
+        return bool(_HIGHER.search(metric))
+    if mode not in ("min", "max") or not isinstance(metric, str):
+        raise InputError(
+            f"Is a higher or a lower {metric!r} better? Give the score's name, and mode='max' or mode='min'."
+        )
+    return mode == "max"
+
+
+def _layers(session: Session) -> list[list[str]]:
+    """The net as [name, what it does] pairs. Names are for messages only: automatic ones change between runs."""
+    nodes = [node for node in Graph.parse(session.symbol).nodes() if not node.is_variable]
+    telling = ("act_type", "pool_type", "kernel", "stride", "mode", "op_type")
+    return [
+        [node.name, " ".join([node.op, *(f"{key}={node.option(key)}" for key in telling if node.option(key))])]
+        for node in nodes
+    ]
+
+
+class Checkpoints:
+    """A folder of checkpoints, saved every `every` updates, of which the newest `keep` stay.
+
+    `best` names a score, such as "accuracy"; the checkpoint with the best one stays too. Models with different
+    `name`s can share the folder. As a context manager, it keeps other runs out for the length of the block.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath,
+        *,
+        every: int,
+        keep: int = 3,
+        best: str | None = None,
+        mode: str | None = None,
+        name: str = "model",
+    ) -> None:
+        self.every, self.keep, self.best = whole("every", every, 1), whole("keep", keep, 1), best
+        self._sign = -1 if best is not None and higher_is_better(best, mode) else 1
+        self._store = Store(folder, name)
+        self._best: dict[str, Any] | None = None
+        self._last: int | None = None  # The update count last saved or restored
+        self._holders = 0
+        self.restored: Path | None = None
+
+    def __enter__(self) -> Checkpoints:
+        self._store.lock()
+        self._holders += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._store.unlock()
+
+    @property
+    def best_path(self) -> Path | None:
+        """The checkpoint with the best score so far. `load_params` reads it."""
+        return self._store.path(self._best["updates"]) if self._best else None
+
+    def due(self, session: Session) -> bool:
+        """Whether the update count has reached a multiple of `every` since the last save."""
+        return not session.pending and session.updates // self.every > (self._last or 0) // self.every
+
+    def improves(self, score: float | None) -> bool:
+        return score is not None and self._sign * score < (self._sign * self._best["score"] if self._best else math.inf)
+
+    def save(self, session: Session, extra: Mapping[str, Any] | None = None, *, score: float | None = None) -> Path:
+        """Save now. `extra` maps names to JSON values or NumPy arrays, and comes back from `restore`.
+
+        In a distributed job every worker calls this, and the first one writes.
+        """
+        if session.pending:
+            raise InputError(
+                f"{session.pending} steps' gradients wait for an update. Save when due(), or call flush() first."
+            )
+        if self._last is None and not session.cluster.rank:
+            self._refuse_foreign(session.updates)
+        arrays, optimizer = session.updater.state() if session.has_optimizer else ({}, None)
+        values = {key: value for key, value in (extra or {}).items() if not isinstance(value, np.ndarray)}
+        arrays |= {_EXTRA + key: as_ndarray(value) for key, value in (extra or {}).items() if key not in values}
+        best = {"metric": self.best, "score": score, "updates": session.updates} if self.improves(score) else self._best
+        state = {
+            "layers": None if session.bucketed else _layers(session),
+            "optimizer": optimizer,
+            "seed": session.seed,
+            "epochs": session.epochs,
+            "frozen": session.frozen,
+            "best": best,
+            "extra": values,
+        }
+        if not session.cluster.rank:
+            self._store.write(session.updates, dict(session.params), arrays, state)
+            self._store.prune(self.keep, [best["updates"]] if best else [])
+        session.cluster.sum_numbers([0])  # No worker goes on, or exits, before the checkpoint is whole.
+        self._best, self._last = best, session.updates
+        return self._store.path(session.updates)
+
+    def _refuse_foreign(self, updates: int) -> None:
+        """A run that started over would see its own checkpoints pruned in favour of an earlier run's higher counts."""
+        for count, path in self._store.checkpoints()[:1]:
+            if count > updates:
+                raise InputError(
+                    f"{path} is further on than this Session, which is at update {updates}. "
+                    "Call restore() first to go on from there, or use another folder or name."
+                )
+
+    def restore(
+        self, session: Session, *, check: Callable[[dict[str, Any]], None] | None = None
+    ) -> dict[str, Any] | None:
+        """Load the newest whole checkpoint and return its `extra`, or None if the folder has none.
+
+        `check` sees `extra` before anything changes, and may raise.
+        """
+        saved = self._store.newest()
+        count, cluster = -1 if saved is None else saved.updates, session.cluster
+        total, squares = cluster.sum_numbers([count, count**2])
+        if squares * cluster.size != total**2:
+            raise InputError(
+                f"The workers see different checkpoints in {self._store.folder}. It must be on a shared file system."
+            )
+        if saved is None:
+            self._best, self._last, self.restored = None, session.updates, None
+            return None
+
+        state = saved.state
+        self._check_model(session, saved)
+        extra = state["extra"] | {
+            key.removeprefix(_EXTRA): array.asnumpy()
+            for key, array in saved.optimizer.items()
+            if key.startswith(_EXTRA)
+        }
+        if check:
+            check(extra)
+        names = translate(saved.params, session.params, session.block)
+        if session.has_optimizer and state["optimizer"]:
+            arrays = {
+                _renamed(key, names): array for key, array in saved.optimizer.items() if not key.startswith(_EXTRA)
+            }
+            counts = {names[name]: count for name, count in state["optimizer"]["counts"].items()}
+            try:
+                session.updater.load_state(session.params, arrays, state["optimizer"] | {"counts": counts})
+            except FormatError as error:
+                raise FormatError(f"{saved.path}: {error} To take just the weights, use load_params().") from None
+        session.set_params(saved.params)
+        session.discard()
+        session.seed, session.epochs = state["seed"], state["epochs"]
+        session.frozen = [names[name] for name in state["frozen"]]
+        self._best = state["best"] if state["best"] and state["best"]["metric"] == self.best else None
+        self._last, self.restored = saved.updates, saved.path
+        logger.info("Resuming from %s.", saved.path)
+        return extra
+
+    @staticmethod
+    def _check_model(session: Session, saved: Saved) -> None:
+        params = session.params
+        report = match(saved.params, {name: array.shape for name, array in params.items()}, session.block)[1]
+        difference = str(report) if len(report.loaded) < max(len(params), len(saved.params)) else ""
+        if not difference and saved.state["layers"] and not session.bucketed:
+            pairs = itertools.zip_longest(saved.state["layers"], _layers(session), fillvalue=["", "nothing"])
+            difference = next(
+                (
+                    f"at layer {new[0] or old[0]!r} it has {old[1]}, and this net has {new[1]}"
+                    for old, new in pairs
+                    if old[1] != new[1]
+                ),
+                "",
+            )
+        if difference:
+            raise FormatError(
+                f"{saved.path} is of another model: {difference}. Use another folder or name, "
+                "or take the weights that fit with set_params(load_params(path), strict=False)."
+            )
+
+
+def _renamed(key: str, names: Mapping[str, str]) -> str:
+    """An optimizer array's key is its parameter's name, which may itself hold slashes, and then a path."""
+    name = key
+    while name and name not in names:
+        name = name.rpartition("/")[0]
+    return names.get(name, name) + key[len(name) :]

@@ -1,0 +1,144 @@
+"""Callbacks that steer a run. A callback is any function of an Event; by returning True it stops the run.
+
+If it has a `state` dict of JSON values and NumPy arrays, checkpoints keep that. If it is a context manager, `fit`
+enters it for the length of the run.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+
+from mxtrain.data.items import whole
+from mxtrain.engine.results import StepResult
+from mxtrain.engine.session import Session
+from mxtrain.errors import InputError
+from mxtrain.optim.optimizers import check_number
+from mxtrain.storage.checkpoints import higher_is_better
+from mxtrain.training.history import History
+
+logger = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Event:
+    """An epoch is about to "start", or a "step" or an "epoch" has ended. `epoch` counts from 1 to `epochs`."""
+
+    kind: Literal["start", "step", "epoch"]
+    session: Session
+    history: History
+    epoch: int
+    epochs: int
+    batch: int  # How many of this epoch's batches are done
+    updates: int
+    result: StepResult | None = None  # Of a step
+
+    @property
+    def fetched(self) -> dict[str, np.ndarray]:
+        """After a step, the tensors that `fit(fetch=...)` names."""
+        return self.result.fetched if self.result else {}
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """After an epoch, its scores."""
+        return self.history[-1].scores if self.kind == "epoch" else {}
+
+
+class _Patient:
+    """Counts the epochs since a score last improved. The validation score is used where there is one."""
+
+    def __init__(self, metric: str, patience: int, min_delta: float, mode: str | None) -> None:
+        check_number("min_delta", min_delta)
+        self.metric, self.patience, self.min_delta = metric, whole("patience", patience, 1), min_delta
+        self._sign = -1 if higher_is_better(metric, mode) else 1
+        self.state: dict[str, Any] = {"best": math.inf, "waited": 0}
+
+    def _improved(self, event: Event) -> bool:
+        value = self._sign * event.history[-1].score(self.metric)
+        improved = value < self.state["best"] - self.min_delta  # NaN never is an improvement.
+        self.state.update({"best": value, "waited": 0} if improved else {"waited": self.state["waited"] + 1})
+        return improved
+
+
+class EarlyStopping(_Patient):
+    """Stop after `patience` epochs without improvement. With `restore`, the run ends on its best weights."""
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        patience: int = 3,
+        *,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+        restore: bool = True,
+    ) -> None:
+        super().__init__(metric, patience, min_delta, mode)
+        self.restore = restore
+
+    def __call__(self, event: Event) -> bool:
+        if event.kind != "epoch":
+            return False
+        if self._improved(event) and self.restore:
+            self.state |= {f"weights/{name}": array.asnumpy() for name, array in event.session.params.items()}
+        stop = self.state["waited"] >= self.patience
+        best = {key.removeprefix("weights/"): value for key, value in self.state.items() if key.startswith("weights/")}
+        if stop:
+            logger.info("Stopping after epoch %d: %s has not improved for %d.", event.epoch, self.metric, self.patience)
+        if best and (stop or event.epoch == event.epochs):
+            event.session.set_params(best)
+        return stop
+
+
+class ReduceOnPlateau(_Patient):
+    """Multiply the learning rate by `factor`, down to `min_lr`, after each `patience` epochs without improvement."""
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        patience: int = 2,
+        *,
+        factor: float = 0.1,
+        min_lr: float = 0.0,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(metric, patience, min_delta, mode)
+        check_number("factor", factor, positive=True, below=1)
+        check_number("min_lr", min_lr)
+        self.factor, self.min_lr = factor, min_lr
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "epoch" and not self._improved(event) and self.state["waited"] >= self.patience:
+            self.state["waited"] = 0
+            rate = event.session.learning_rate
+            if rate > self.min_lr:
+                event.session.updater.scale_learning_rate(max(self.factor, self.min_lr / rate))
+                logger.info("The learning rate is now %g.", event.session.learning_rate)
+
+
+def updated(event: Event, every: int) -> bool:
+    """Whether the event is that of a step which brought the update count to a multiple of `every`."""
+    return event.kind == "step" and not event.session.pending and event.updates % every == 0
+
+
+class ResetOptimizer:
+    """Forget the optimizer's momenta and moments after every `every` updates."""
+
+    def __init__(self, every: int) -> None:
+        self.every = whole("every", every, 1)
+
+    def __call__(self, event: Event) -> None:
+        if updated(event, self.every):
+            event.session.updater.reset()
+
+
+def as_callbacks(callbacks: Any) -> list[Any]:
+    found = [callbacks] if callable(callbacks) else list(callbacks)
+    for callback in found:
+        if not callable(callback):
+            raise InputError(f"A callback is a function of an Event; got {callback!r}.")
+    return found

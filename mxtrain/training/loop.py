@@ -1,0 +1,270 @@
+"""`fit`: the loop over epochs and batches."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+import mxnet as mx
+
+from mxtrain.data.items import whole
+from mxtrain.engine import scoring
+from mxtrain.engine.batches import epoch_of
+from mxtrain.engine.results import StepResult
+from mxtrain.engine.session import Session
+from mxtrain.errors import InputError
+from mxtrain.metrics import Loss
+from mxtrain.storage.checkpoints import Checkpoints
+from mxtrain.training.callbacks import Event, as_callbacks
+from mxtrain.training.history import VALIDATION, Epoch, History
+from mxtrain.training.position import Position, random_state, set_random_state
+from mxtrain.training.progress import Progress
+from mxtrain.training.signals import HeldSignals
+
+if TYPE_CHECKING:
+    from mxtrain.monitor import Monitor
+
+logger = logging.getLogger(__name__)
+
+_END = object()
+
+
+def fit(
+    session: Session,
+    data: Any,
+    *,
+    epochs: int,
+    metrics: Any = (),
+    validation: Any = None,
+    monitor: Monitor | None = None,
+    checkpoints: Checkpoints | None = None,
+    callbacks: Any = (),
+    progress: str | bool | None = "auto",
+    fetch: str | Iterable[str] = (),
+) -> History:
+    """Train for `epochs` passes over `data`, and return each epoch's scores.
+
+    `data` and `validation` are batches from a Dataset, a DataIter, a DataLoader or any iterable. The loss is always
+    scored. With `checkpoints`, the run resumes from the newest one, and `epochs` includes those done before.
+    """
+    epochs = whole("epochs", epochs, 0)
+    session.updater  # noqa: B018  Refuses a Session that can't train.
+    metrics = scoring.flatten(metrics)
+    if not any(metric.name == "loss" for metric in metrics):
+        metrics.insert(0, Loss())
+    scoring.check_distinct(metrics)
+    if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
+        raise InputError(f"checkpoints must be a Checkpoints(folder, every=...); got {checkpoints!r}.")
+    position = Position(data, metrics, as_callbacks(callbacks), session.cluster)
+    shown = Progress(False if session.cluster.rank else progress)
+    run = _Run(
+        session,
+        position,
+        epochs,
+        validation,
+        monitor,
+        checkpoints,
+        shown,
+        [fetch] if isinstance(fetch, str) else list(fetch),
+    )
+
+    with contextlib.ExitStack() as stack:
+        if checkpoints is not None:
+            stack.enter_context(run.signals)
+            if not session.cluster.rank:
+                stack.enter_context(checkpoints)
+            run.resume(checkpoints)
+        for name, source in (("data", data), ("validation", validation)):
+            if isinstance(source, Iterator) and not hasattr(source, "reset") and epochs - len(position.history) > 1:
+                raise InputError(
+                    f"{name} is a one-shot iterator ({type(source).__name__}), which would be exhausted after one "
+                    "epoch. Pass a list, a Dataset, or an object whose __iter__ starts afresh."
+                )
+        if monitor is not None:
+            if not monitor.watches(session):
+                monitor.install(session)
+                stack.callback(monitor.uninstall, session)
+            stack.callback(monitor.flush)
+        for callback in position.callbacks:
+            if isinstance(callback, contextlib.AbstractContextManager):
+                stack.enter_context(callback)
+        stack.callback(shown.close)
+        run.train()
+    return position.history
+
+
+def _say_where(error: Exception, place: str) -> None:
+    """Add to an error's message, and keep its type."""
+    note = f"This happened in {place}."
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{note}",)
+    elif hasattr(error, "add_note"):
+        error.add_note(note)
+    else:
+        logger.error("%s: %s", type(error).__name__, note)
+
+
+def _length(data: Any) -> int | None:
+    if isinstance(data, mx.io.NDArrayIter):
+        return (
+            -(-data.num_data // data.batch_size)
+            if data.last_batch_handle == "pad"
+            else data.num_data // data.batch_size
+        )
+    return len(data) if isinstance(data, Sized) else None
+
+
+@attrs.define
+class _Run:
+    session: Session
+    position: Position
+    epochs: int
+    validation: Any
+    monitor: Monitor | None
+    checkpoints: Checkpoints | None
+    progress: Progress
+    fetch: list[str]
+    signals: HeldSignals = attrs.field(factory=HeldSignals)
+    place: str = ""  # Where an error happened, if not in a step
+    clock: float = 0.0
+
+    def resume(self, checkpoints: Checkpoints) -> None:
+        extra = checkpoints.restore(self.session, check=self.position.check)
+        if extra is not None:
+            self.position.load(extra)
+            done, batch = len(self.position.history), self.position.batch
+            self.progress.say(
+                f"Resuming from {checkpoints.restored} after {done} epochs"
+                + (f" and {batch} batches." if batch else ".")
+            )
+
+    def train(self) -> None:
+        position = self.position
+        while len(position.history) < self.epochs and not position.stopped:
+            number = len(position.history) + 1
+            try:
+                if not self.steps(number):
+                    self.save()
+                    self.progress.say(f"Interrupted. Saved at update {self.session.updates}.")
+                    return
+                self.finish_epoch(number)
+            except Exception as error:
+                _say_where(error, f"epoch {number}, {self.place or f'batch {position.batch + 1}'}")
+                raise
+
+    def batches(self) -> Iterator[Any]:
+        """The rest of the epoch, with the global generators as they were in the run that saved."""
+        position, cluster = self.position, self.session.cluster
+        resumed, position.random_to_resume = position.random_to_resume, None
+        replays = position.batch and position.random_at_start
+        if resumed:
+            set_random_state(position.random_at_start if replays else resumed)  # type: ignore[arg-type]
+        if self.checkpoints and not position.batch:
+            position.random_at_start = random_state()
+        start = position.batch - 1 if replays else position.batch
+        batches = epoch_of(position.data, self.session.epochs, start, (cluster.rank, cluster.size))
+        if replays and resumed:
+            next(batches, None)
+            set_random_state(resumed)
+        return batches
+
+    def steps(self, number: int) -> bool:
+        """Run the rest of an epoch's steps. False if a signal cut that short."""
+        session, position, cluster = self.session, self.position, self.session.cluster
+        self.place, self.clock = "", time.perf_counter()
+        for metric in position.metrics if not position.batch else ():
+            metric.reset()
+        batches = self.batches()
+        self.progress.start(number, self.epochs, position.batch, _length(position.data))
+        self.emit("start", number)
+        while True:
+            # Workers agree on both: a signal may have reached only one, and their iterators may differ in length.
+            if self.checkpoints and not session.pending and cluster.sum_numbers([self.signals.received is not None])[0]:
+                return False
+            if cluster.size > 1 and position.callbacks:
+                position.stopped = bool(cluster.sum_numbers([position.stopped])[0])
+            batch = _END if position.stopped else next(batches, _END)
+            if not cluster.sum_numbers([batch is not _END])[0]:
+                break
+            result = self.step(None if batch is _END else batch)
+            position.batch += 1
+            position.samples += result.rows
+            self.progress.step(position.batch, result.rows * cluster.size, self.scores)
+            self.place = f"a callback after batch {position.batch}"
+            self.emit("step", number, result)
+            if self.checkpoints and self.checkpoints.due(session):
+                self.place = f"the checkpoint after batch {position.batch}"
+                self.save()
+            self.place = ""
+        if not position.batch and not position.stopped:
+            raise InputError("The data gave no batches. It is empty, or an iterator that is already exhausted.")
+        if session.pending:
+            session.flush()
+            self.emit("step", number)
+        return True
+
+    def step(self, batch: Any) -> StepResult:
+        if self.monitor is None:
+            return self.session.step(batch, metrics=self.position.metrics, fetch=self.fetch)
+        with self.monitor:
+            sampled = self.monitor.sampling
+            result = self.session.step(batch, metrics=self.position.metrics, fetch=self.fetch)
+        if sampled:
+            self.monitor.log_scores(
+                self.monitor.step, self.scores() | ({} if result.loss is None else {"loss": result.loss})
+            )
+        return result
+
+    def scores(self) -> dict[str, float]:
+        return scoring.scores(self.position.metrics)
+
+    def finish_epoch(self, number: int) -> None:
+        session, position = self.session, self.position
+        self.progress.end_steps()
+        position.gather(keep_on_all=True)
+        train = self.scores()
+        self.place = "validation"
+        validation = {} if self.validation is None else session.evaluate(self.validation, position.metrics)
+        epoch = Epoch(
+            number, train, validation, self.elapsed(), position.samples, session.updates, session.learning_rate
+        )
+        position.history.epochs.append(epoch)
+        session.epochs += 1
+        self.progress.finish(epoch, position.batch)
+        if self.monitor is not None and validation:
+            self.monitor.log_scores(self.monitor.step, {VALIDATION + name: value for name, value in validation.items()})
+
+        self.place = "a callback at its end"
+        self.emit("epoch", number)
+        position.stopped = bool(session.cluster.sum_numbers([position.stopped])[0])
+        position.batch, position.samples, position.seconds = 0, 0, 0.0
+        if self.checkpoints:
+            self.place = "the checkpoint at its end"
+            score = None if self.checkpoints.best is None else epoch.score(self.checkpoints.best)
+            if position.stopped or number == self.epochs or self.checkpoints.improves(score):
+                self.save(score)
+
+    def elapsed(self) -> float:
+        """The time that the epoch has taken so far, in earlier runs too."""
+        now = time.perf_counter()
+        self.position.seconds += now - self.clock
+        self.clock = now
+        return self.position.seconds
+
+    def emit(self, kind: Literal["start", "step", "epoch"], number: int, result: StepResult | None = None) -> None:
+        position = self.position
+        if position.callbacks:
+            event = Event(
+                kind, self.session, position.history, number, self.epochs, position.batch, self.session.updates, result
+            )
+            # Every callback gets the event, even after one has asked to stop.
+            position.stopped |= sum(callback(event) is True for callback in position.callbacks) > 0
+
+    def save(self, score: float | None = None) -> None:
+        if self.checkpoints:
+            self.elapsed()
+            self.checkpoints.save(self.session, self.position.dump(), score=score)
