@@ -1,0 +1,182 @@
+"""Whole models: a graph with its parameters."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mxnet as mx
+
+from mxtrain.engine.session import Session
+from mxtrain.errors import FormatError, InputError, listed, unknown_name
+from mxtrain.graph.nodes import Graph
+from mxtrain.storage.atomic import StrPath, as_path, atomic_write
+from mxtrain.storage.deploy import prediction_graph
+from mxtrain.storage.files import load_params
+from mxtrain.storage.formats import impostor, reading, write_arrays
+
+__all__ = ["Model", "export", "load_model"]
+
+logger = logging.getLogger(__name__)
+
+
+class Model(NamedTuple):
+    """A Symbol or a Gluon block, and its parameters, which are None if none came with it."""
+
+    net: Any
+    params: dict[str, mx.nd.NDArray] | None
+
+
+def cause_of(error: Exception) -> str:
+    """The gist of one of MXNet's errors, without its C++ stack."""
+    lines = [line for line in str(error).strip().splitlines() if line and not line.startswith(("  ", "Traceback"))]
+    return " ".join(lines).removeprefix("MXNetError: ")[:400].rstrip(". ") or type(error).__name__
+
+
+def _check_wiring(graph: dict[str, Any]) -> None:
+    """MXNet follows a graph's references without checking all of them, and crashes on bad ones."""
+    nodes = graph["nodes"]
+    outputs = {"name": "the outputs", "op": "", "inputs": graph["heads"]}
+    for position, node in enumerate([*nodes, outputs]):
+        for source, output, *_ in node["inputs"]:
+            if not isinstance(source, int) or not isinstance(output, int):
+                raise ValueError(f"{node['name']!r} has the input {[source, output]}, which must be whole numbers")
+            if node["op"] == "null" or not 0 <= source < position or output < 0:
+                raise ValueError(f"{node['name']!r} refers to a node that doesn't come before it")
+    if not graph["heads"]:
+        raise ValueError("it has no outputs")
+
+
+def _check_outputs(symbol: mx.sym.Symbol) -> None:
+    graph, named = Graph.parse_with_names(symbol)
+    real = {(tensor.node.name, tensor.output) for tensor in named.values()}
+    for node, output in graph.tensors():
+        if output and (node.name, output) not in real:
+            raise ValueError(f"{node.name!r} has no output {output}")
+
+
+def _read_symbol(path: Path) -> mx.sym.Symbol:
+    with reading(path) as file:
+        data = file.read()
+    try:
+        graph = json.loads(data, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = impostor(data[:512]) or f"it is truncated, or it is not JSON: {error}"
+        raise FormatError(f"Can't read {path}: {cause}.") from error
+    if not isinstance(graph, dict) or not {"nodes", "heads"} <= graph.keys():
+        raise FormatError(f"Can't read {path}: it is JSON, but not an MXNet graph, which has 'nodes' and 'heads'.")
+    try:
+        _check_wiring(graph)
+        symbol = mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
+        _check_outputs(symbol)
+        return symbol
+    except (mx.MXNetError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(
+            f"Can't read {path}: the graph is damaged, or not for MXNet {mx.__version__}: {cause_of(error)}."
+        ) from error
+
+
+def _epochs(prefix: Path) -> dict[int, Path]:
+    pattern = re.compile(re.escape(prefix.name) + r"-([0-9]{4,})\.params")
+    return {int(match[1]): path for path in prefix.parent.glob("*.params") if (match := pattern.fullmatch(path.name))}
+
+
+def _locate(path: Path, epoch: int | None) -> tuple[Path, Path | None]:
+    """Find a model's graph and parameters from the name of either, their prefix, or their folder."""
+    if path.is_dir() and not Path(f"{path}-symbol.json").exists():
+        graphs = sorted(path.glob("*-symbol.json"))
+        if len(graphs) != 1:
+            raise FormatError(f"{path} should hold one -symbol.json file, but has: {listed(g.name for g in graphs)}.")
+        path = graphs[0]
+    if path.suffix.lower() == ".json":
+        graph, prefix = path, path.with_name(path.stem.removesuffix("-symbol") or path.stem)
+    else:
+        prefix = path.with_name(re.sub(r"(?<=.)(-[0-9]{4,})?\.params$", "", path.name))
+        graph = Path(f"{prefix}-symbol.json")
+        if not graph.exists():
+            raise FormatError(
+                f"There is no model at {path}: {graph} is missing. Give a -symbol.json file, its prefix, or "
+                "file.py:function. For parameters alone, use load_params."
+            )
+        if prefix != path and epoch is None:
+            return graph, path
+    epochs = _epochs(prefix)
+    if epoch is not None and epoch not in epochs:
+        raise FormatError(f"{prefix} has no parameters for epoch {epoch!r}. It has: {listed(sorted(epochs))}.")
+    if epochs:
+        return graph, epochs[max(epochs) if epoch is None else epoch]
+    unnumbered = Path(f"{prefix}.params")
+    return graph, unnumbered if unnumbered.exists() else None
+
+
+def _run_function(path: Path, name: str) -> Model:
+    if not path.is_file():
+        raise FormatError(f"Can't read {path}: there is no such file.")
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)  # As for a script, so that the file can import its neighbours.
+    try:
+        names = runpy.run_path(str(path), run_name="__mxtrain_model__")
+        if not callable(names.get(name)):
+            raise unknown_name(f"function in {path}", name, (key for key, value in names.items() if callable(value)))
+        result = names[name]()
+    finally:
+        sys.path.remove(folder)
+    net, params = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(net, mx.sym.Symbol | mx.gluon.Block):
+        raise InputError(
+            f"{path}:{name} returned a {type(net).__name__}. It must return a Symbol, a block, or (net, params)."
+        )
+    return Model(net, params)
+
+
+def load_model(path: StrPath, *, epoch: int | None = None) -> Model:
+    """Load `(net, params)` from a `-symbol.json` file, its prefix, its `.params` file, or `file.py:function`.
+
+    The parameters are those of `epoch`, by default the highest. `file.py:function` runs that file, so trust it first.
+    """
+    path = as_path(path)
+    if match := re.fullmatch(r"(.+\.py)(?::(.*))?", str(path)):
+        if not match[2] or epoch is not None:
+            raise InputError(f"Name the function that builds the net, as in {match[1]}:build, and give no epoch.")
+        return _run_function(Path(match[1]), match[2])
+    graph_path, params_path = _locate(path, epoch)
+    net = _read_symbol(graph_path)
+    if params_path is None:
+        logger.warning("No .params file lies beside %s, so the model has no trained parameters.", graph_path)
+        return Model(net, None)
+    params = load_params(params_path)
+    if params and not params.keys() & set(net.list_inputs()):
+        raise FormatError(
+            f"{params_path} doesn't belong to {graph_path}: it holds {listed(params, 4)}, "
+            f"but the graph takes {listed(net.list_inputs(), 4)}."
+        )
+    return Model(net, params)
+
+
+def export(session: Session, prefix: StrPath, *, epoch: int = 0, head: bool = True) -> tuple[Path, Path]:
+    """Write `PREFIX-symbol.json` and `PREFIX-0000.params` for stock MXNet, and return both paths.
+
+    With `head=False` the graph loses its training head, and takes no labels.
+    """
+    if isinstance(epoch, bool) or not isinstance(epoch, int) or epoch < 0:
+        raise InputError(f"epoch must be a whole number of at least 0, not {epoch!r}.")
+    if not isinstance(session, Session):
+        raise InputError(f"export takes a Session, not a {type(session).__name__}.")
+    symbol = session.symbol if head else prediction_graph(session).symbol()
+    prefix = Path(str(as_path(prefix)).removesuffix("-symbol.json"))
+    paths = Path(f"{prefix}-symbol.json"), Path(f"{prefix}-{epoch:04d}.params")
+    params = session.params
+    groups = {"arg": symbol.list_arguments(), "aux": symbol.list_auxiliary_states()}
+    arrays = {f"{tag}:{name}": params[name] for tag, names in groups.items() for name in names if name in params}
+    with atomic_write(paths[0]) as file:  # If either can't be written, neither is replaced.
+        file.write(symbol.tojson(remove_amp_cast=False).encode())
+        file.flush()
+        write_arrays(paths[1], arrays)
+    if (newest := max(_epochs(prefix))) > epoch:
+        logger.warning("%s also has parameters of epoch %d, which load_model takes by default.", prefix, newest)
+    return paths
