@@ -107,7 +107,7 @@ def _one_step(context: str) -> str:
     net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.tanh(features), num_hidden=2), name="softmax")
     batch = (np.random.default_rng(0).random((4, 1, 6, 6), np.float32), np.array([0, 1, 1, 1], np.float32))
     session = mt.Session(net, {"data": batch[0].shape}, optimizer=mt.SGD(0.01), context=context)
-    before = float(session.step(batch).loss)
+    before = session.step(batch).loss or 0.0
     after = float(-np.log(session.predict(batch[:1])[0][np.arange(4), batch[1].astype(int)]).mean())
     outcome = f"one training step on {session.context} took the loss from {before:.4f} to {after:.4f}"
     if not after < before:

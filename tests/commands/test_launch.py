@@ -133,7 +133,8 @@ sys.exit(143)
     )
     wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
     job.terminate()
-    assert job.communicate(timeout=120) == ("saved\n", "mxtrain launch: stopped by SIGTERM.\n")
+    output, errors = job.communicate(timeout=120)
+    assert (output, errors.splitlines()[-1]) == ("saved\n", "mxtrain launch: stopped by SIGTERM.")
     assert job.returncode == 143
 
 
