@@ -46,6 +46,12 @@ def _exportable(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
         node.options |= {key: str(bool(node.option(key, default))) for key, default in switches.items()}
         if node.op == "BatchNorm" and node.option("fix_gamma", True):
             node.inputs[1] = op("ones_like", node.inputs[1], name=f"{node.name}_ones")
+        if node.option("layout") in (None, "NCW"):  # It takes any number of axes, if channels come first.
+            node.options.pop("layout", None)
+        if node.op == "L2Normalization" and node.option("mode", "instance") == "instance":
+            flat = op("Reshape", node.inputs[0], name=f"{node.name}_flat", shape=(0, -1, 1))
+            rows = op(node.op, flat, name=f"{node.name}_rows", mode="channel")
+            node.op, node.options, node.inputs = "reshape_like", {}, [rows, node.inputs[0]]
         if node.op == "SoftmaxActivation":
             node.op, node.options = "softmax", {"axis": "1"}
     if unsupported := [f"{node.op} (layer {node.name!r})" for node in graph.nodes() if node.op not in supported]:

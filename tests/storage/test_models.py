@@ -11,6 +11,8 @@ from mxnet.gluon import nn
 
 import mxtrain as mt
 
+pytestmark = pytest.mark.filterwarnings("ignore:Cannot decide type")  # From SymbolBlock.imports.
+
 X = np.random.default_rng(0).normal(size=(4, 5)).astype("float32")
 Y = np.array([0, 1, 2, 1], "float32")
 

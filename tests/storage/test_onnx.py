@@ -64,6 +64,13 @@ def test_resnet18(tmp_path):
     exported(train(net, (4, 3, 32, 32), steps=1, loss=loss), tmp_path, {"x": sample(3, 3, 32, 32)})
 
 
+def test_one_dimensional_convolution_and_normalizations(tmp_path):
+    net = mx.gluon.nn.MaxPool1D()(mx.gluon.nn.Conv1D(4, 2)(x))
+    net = mx.sym.Group([mx.sym.L2Normalization(net), mx.sym.SoftmaxActivation(net, mode="channel")])
+    session = mt.Session(net, {"x": (2, 3, 9)}, default_initializer=mx.init.Normal(1))
+    exported(session, tmp_path, {"x": sample(3, 3, 9)})
+
+
 def test_embedding_and_lstm(tmp_path):
     net = mx.gluon.nn.HybridSequential()
     net.add(mx.gluon.nn.Embedding(9, 4), mx.gluon.rnn.LSTM(5, layout="NTC", input_size=4), mx.gluon.nn.Dense(3))
