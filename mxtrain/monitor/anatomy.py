@@ -17,7 +17,7 @@ _PASS_ON = {"elemwise_add", "add_n", "_grad_add"}  # They hand their gradient on
 _CONSTANT = {"BlockGrad", "zeros_like", "ones_like", "shape_array", "size_array"}
 _LAYERS = {"FullyConnected", "Convolution", "Deconvolution", "BatchNorm", "RNN"}
 _PARAMETER = re.compile(r"(weight|bias|gamma|beta|alpha|parameters)$")
-_DATA = re.compile(r"(data|label)\d*$")
+_DATA = re.compile(r"(data|label|input|target|mask|^x|^y)s?\d*$")
 
 
 def _takes_labels(node: Node, slot: int) -> bool:
@@ -48,6 +48,9 @@ class Anatomy:
         self.tensors = named
         self.origins = {name: self._origin(name, tensor.node) for name, tensor in named.items()}
         self.gradients = {name: self.gradient(self.origins[name]) for name in named if self.readers[named[name]]}
+        # A name stands twice where two nodes share it.
+        self.outputs = [name for name in symbol.get_internals().list_outputs() if not named[name].node.is_variable]
+        self.custom = {node.name for node in self.nodes if node.op == "Custom"}
         self.by_name = {node.name: node for node in self.nodes}
 
     def name(self, tensor: Tensor) -> str:
@@ -74,7 +77,7 @@ class Anatomy:
         readers = self.readers[self.tensors[name]]
         if any(node.op in _LAYERS for node, _ in readers):
             return all(slot > 0 for node, slot in readers if node.op in _LAYERS)
-        return has_gradient and bool(readers) and not _DATA.search(name) and name != next(iter(self.tensors))
+        return has_gradient and bool(readers) and not _DATA.search(name)
 
     def gradient_entries(self, listing: str) -> dict[Entry, list[str]]:
         """Which tensors each entry of the backward graph is the gradient of. `listing` is an executor's `debug_str()`.
@@ -122,8 +125,12 @@ class _Listing:
         self.used: set[tuple[str, int]] = set()
         self._sums: dict[tuple[tuple[str, int], ...], list[Entry]] = defaultdict(list)
         count = 0
-        for name, lines in re.findall(r"^Op:.*?, Name=(.*)\nInputs:\n((?:\t.*\n)*)", text, re.MULTILINE):
-            links = [(source, int(index)) for source, index in re.findall(r"\]=(.*)\((\d+)\)", lines)]
+        renamed: dict[str, str] = {}
+        for op, name, lines in re.findall(r"^Op:(.*?), Name=(.*)\nInputs:\n((?:\t.*\n)*)", text, re.MULTILINE):
+            links = [(renamed.get(node, node), int(index)) for node, index in re.findall(r"\]=(.*)\((\d+)\)", lines)]
+            if op == "_backward_Custom":  # It has the name of its forward node.
+                renamed[name] = f"{name}_backward"
+                name = renamed[name]
             self.inputs[name] = links
             self.used.update(links)
             if name == "sum_grad":

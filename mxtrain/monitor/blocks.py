@@ -12,13 +12,12 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import Block
 
 from mxtrain.monitor.anatomy import Anatomy
 from mxtrain.monitor.records import Origin
 from mxtrain.monitor.sample import Sample
 from mxtrain.runtime import taps
-
-Block = mx.gluon.Block
 
 
 def _descendants(block: Block) -> Iterator[Block]:
@@ -146,8 +145,8 @@ class BlockPass:
 
     def _finish(self) -> None:
         self._track(self.parameters.values())
-        lanes = list(dict.fromkeys(zero.context for _, zero in self.probes))
-        for origin, zero in sorted(reversed(self.probes), key=lambda probe: lanes.index(probe[1].context)):
+        lanes = dict.fromkeys(zero.context for _, zero in self.probes)  # Backward within each, but in row order
+        for origin, zero in (probe for lane in lanes for probe in reversed(self.probes) if probe[1].context == lane):
             if taps.has_fresh_gradient(zero):
                 readers = self.readers.get(origin.name, [])
                 op = " and ".join(dict.fromkeys(f"{reader.op} ({reader.layer})" for reader in readers))

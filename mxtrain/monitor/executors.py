@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 import mxnet as mx
+from mxnet.executor import Executor
 
 from mxtrain.graph.nodes import Tensor
 from mxtrain.monitor.anatomy import Anatomy, Entry
@@ -21,7 +22,6 @@ from mxtrain.params import as_ndarray
 from mxtrain.runtime import taps
 
 logger = logging.getLogger("mxtrain.monitor")
-Executor = mx.executor.Executor
 
 
 @attrs.frozen
@@ -31,12 +31,13 @@ class Plan:
     shown: Anatomy  # The graph that records speak of
     running: Anatomy  # The graph that the executor runs
     gradients: Mapping[Entry, list[str]]
-    shapes: Mapping[str, Shape]  # For tensors that may be padded
+    shapes: Mapping[str, Shape] = {}  # For tensors that may be padded
+    axes: Mapping[str, int | None] = {}  # The batch axis of each tensor, where it is known
 
     @classmethod
-    def of(cls, executor: Executor, shown: Anatomy | None = None, shapes: Mapping[str, Shape] | None = None) -> Plan:
+    def of(cls, executor: Executor, shown: Anatomy | None = None) -> Plan:
         running = Anatomy(executor.get_optimized_symbol())
-        return cls(shown or running, running, running.gradient_entries(executor.debug_str()), shapes or {})
+        return cls(shown or running, running, running.gradient_entries(executor.debug_str()))
 
 
 class Listener:
@@ -45,7 +46,9 @@ class Listener:
     def __init__(self, sample: Sample, executor: Executor, plan: Plan, lane: Hashable, lanes: int) -> None:
         self.sample, self.plan, self.lane, self.lanes = sample, plan, lane, lanes
         self.calls: Counter[str] = Counter()
+        self.awaited: Counter[str] = Counter()  # The forward pass's outputs that are still to come
         self.expected: deque[tuple[str, str, int]] = deque()
+        self.share = 1.0  # Of the batch's rows
         self.muted = False  # Until the next forward pass
         self.tap = taps.Tap(executor, self._receive)
         sample.cleanup.callback(self.tap.close)
@@ -56,7 +59,10 @@ class Listener:
         self.calls.clear()
         self.expected.clear()
         running = self.plan.running
-        if self.sample.settings.operator_inputs and running.nodes:
+        self.awaited = Counter(running.outputs)
+        # MXNet fails when asked for the inputs of control flow.
+        plain = running.nodes and not any(node.op in ("_foreach", "_while_loop", "_cond") for node in running.nodes)
+        if self.sample.settings.operator_inputs and plain:
             for node in running.nodes:
                 for slot, tensor in enumerate(node.inputs):
                     if tensor.node.is_variable:  # MXNet announces a variable, and then the input that it is.
@@ -64,35 +70,41 @@ class Listener:
                     self.expected.append((f"{node.name}_", node.name, slot))
             self.tap.show_inputs(until=running.name(Tensor(running.nodes[-1])))
 
-    def _add(self, origin: Origin, array: mx.nd.NDArray, shaped_like: str) -> None:
+    def add(self, origin: Origin, array: mx.nd.NDArray, shaped_like: str) -> None:
         if not self.muted:
-            self.sample.add(origin, array, self.lane, self.lanes, self.plan.shapes.get(shaped_like))
+            axis = self.plan.axes.get(shaped_like, 0)
+            if axis is None and origin.kind != "gradient":  # With no batch axis, it is taken for a mean over the rows.
+                array = array * self.share
+            self.sample.add(origin, array, self.lane, self.lanes, self.plan.shapes.get(shaped_like), axis)
 
     def _receive(self, name: str, array: mx.nd.NDArray) -> None:
         shown = self.plan.shown
-        tensor = self.plan.running.tensors.get(name)
-        if tensor and not tensor.node.is_variable:
+        if self.awaited[name]:
+            self.awaited[name] -= 1
             if name in shown.origins:
-                self._add(shown.origins[name], array, name)
+                self.add(shown.origins[name], array, name)
         elif self.expected and name.startswith(self.expected[0][0]):
             _, layer, slot = self.expected.popleft()
             if layer in shown.by_name and name not in shown.origins and slot < len(shown.by_name[layer].inputs):
                 source = shown.name(shown.by_name[layer].inputs[slot])
                 kind = "input" if shown.origins[source].kind == "input" else "activation"
-                self._add(attrs.evolve(shown.origins[source], name=name, kind=kind, op="", inputs=()), array, source)
+                self.add(attrs.evolve(shown.origins[source], name=name, kind=kind, op="", inputs=()), array, source)
         else:
             for source in self.plan.gradients.get(self._entry(name), ()):
                 if source in shown.gradients and self.sample.wants(f"{source}_backward"):
-                    self._add(shown.gradients[source], array, source)
+                    self.add(shown.gradients[source], array, source)
 
     def _entry(self, name: str) -> Entry:
-        """Older operators name a backward node's outputs after their inputs, so count calls instead of parsing."""
+        """Older operators name a backward node's outputs after their inputs, so their calls are counted."""
         node = "sum_grad" if name == "sum_grad_output" else re.sub(r"(.*_backward)_.*", r"\1", name)
         count = self.calls[node]
         self.calls[node] += 1
-        if numbered := re.fullmatch(r"(.*_backward.*)_output(\d*)", name):
-            return numbered[1], 0, int(numbered[2] or 0)
-        return (node, count, 0) if node == "sum_grad" else (node, 0, count)
+        if node == "sum_grad":
+            return node, count, 0
+        if numbered := re.fullmatch(r"(.*)_output(\d*)", name):
+            custom = numbered[1] in self.plan.running.custom
+            return numbered[1] + "_backward" * custom, 0, int(numbered[2] or 0)
+        return node, 0, count
 
 
 class ExecutorTargets:
@@ -155,7 +167,7 @@ class ExecutorTargets:
         anatomy, inputs = self._plan(executor).running, getattr(executor, "input_names", None)
         arguments = []
         for name in executor.arg_dict:
-            gradient = executor.grad_dict.get(name) if name in anatomy.gradients else None
+            gradient = executor.grad_dict[name] if executor.grad_arrays and name in anatomy.gradients else None
             weight = name not in inputs if inputs is not None else anatomy.is_weight(name, gradient is not None)
             arguments.append((name, weight, gradient if taps.computes_gradient(executor, name) else None))
         return arguments
@@ -192,13 +204,14 @@ class ExecutorTargets:
             return call(*args, **kwargs)
         listener = self._listener(self.sample, executor)
         listener.calls.clear()
+        listener.awaited.clear()
         listener.tap.show_inputs(None)
         call(*args, **kwargs)
         listener.tap.reraise()
         for name, weight, gradient in reversed(self._arguments(executor)):
             if gradient is not None:
                 origin = listener.plan.shown.gradient(Origin.parameter(name, "weight" if weight else "input"))
-                self.sample.add(origin, gradient, listener.lane, listener.lanes, summed=weight)
+                self.sample.add(origin, gradient, listener.lane, listener.lanes, axis=None if weight else 0)
         return None
 
     def _reshape(self, executor: Executor, call: Callable[..., Executor], *args: Any, **kwargs: Any) -> Executor:

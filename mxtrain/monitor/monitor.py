@@ -6,7 +6,6 @@ import logging
 import numbers
 import re
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -86,7 +85,7 @@ class Monitor:
         self._sinks: list[Journal | JsonLines | TensorBoard] = [self._journal]
         self._sinks += [JsonLines(jsonl)] if jsonl is not None else []
         self._sinks += [TensorBoard(tensorboard)] if tensorboard is not None else []
-        self._recent: deque[list[Record]] = deque(maxlen=WINDOW)
+        self._recent: dict[int, list[Record]] = {}
         self._sample: Sample | None = None
         self._executors = ExecutorTargets()
         # Modules, blocks and Sessions; a Session's value is its watcher.
@@ -151,7 +150,9 @@ class Monitor:
         """Begin a step. Call it before the forward pass."""
         self._abandon()
         sessions = {target: watcher for target, watcher in self._targets.items() if watcher}
-        self.step = max([self.step, *(session.updates for session in sessions)]) + 1  # A resumed run counts on.
+        # A Session's steps are its updates: a resumed run counts on, and batches that accumulate share a number.
+        if not (self._started and any(session.pending for session in sessions)):
+            self.step = max([self.step, *(session.updates for session in sessions)]) + 1
         if self._started and (self.step - 1) % self.interval:
             return
         self._started = True
@@ -183,8 +184,8 @@ class Monitor:
         if sample.checking and (error := locate(trace, sample.step)):
             self._note_error(error, sample.step)
             raise error
-        self._recent.append(records)
-        recent = [record for step in self._recent for record in step]
+        self._recent = dict(list((self._recent | {sample.step: records}).items())[-WINDOW:])
+        recent = [record for kept in self._recent.values() for record in kept]
         for check in self.checks if records else ():
             for finding in check(recent) or ():
                 if not isinstance(finding, Finding):

@@ -10,7 +10,8 @@ Line = Sequence[tuple[float, float]]
 
 
 def number(value: float) -> str:
-    return f"{value:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    text = f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3g}"
+    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
 def _text(x: float, y: float, anchor: str, text: str) -> str:

@@ -21,13 +21,13 @@ body{font:14px/1.4 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:
 h1{font-size:24px;margin:0}h2,summary{font-size:17px;font-weight:600;margin:22px 0 4px}summary{cursor:pointer}
 p{margin:2px 0 6px}.note,small,th{color:#5b6675}figure{margin:6px 0}figcaption b{margin-right:6px}
 .row{display:flex;flex-wrap:wrap;gap:0 28px}.finding{border-left:4px solid #c0392b;background:#fdf3f1;
-padding:6px 12px;margin:8px 0}.finding ul{margin:2px 0;padding-left:18px;max-height:13em;overflow:auto}
+padding:6px 12px;margin:8px 0}.finding ul{margin:2px 0;padding-left:18px}.finding summary{font:inherit;margin:0}
 li{white-space:pre-wrap}table{border-collapse:collapse;width:100%}td{border-top:1px solid #e3e7ec;padding:2px 8px 2px 0}
 th{position:sticky;top:0;background:#fff;text-align:left;font-weight:500;padding:4px 0}
 td:first-child{overflow-wrap:anywhere}small{display:block}.flagged td:first-child{color:#c0392b;font-weight:600}
-svg{display:block;max-width:100%}text{font-size:10px;fill:#5b6675}.grid{stroke:#e3e7ec}.bad{stroke:#c0392b}
+svg{display:block;overflow:visible;max-width:100%}text{font-size:10px;fill:#5b6675}.grid{stroke:#e3e7ec}.bad{stroke:#c0392b}
 polyline{fill:none;stroke:currentColor;stroke-width:1.4}circle,.bars{fill:currentColor}.main,.bars{color:#2166ac}
-.second{color:#c96a00}.faint{color:#8fa6bf}
+th.plot{padding-left:50px}.second{color:#c96a00}.faint{color:#8fa6bf}
 """
 
 
@@ -74,7 +74,7 @@ class Journal:
         self.curves: dict[str, Curve] = {}
         self.scores: dict[str, Curve] = {}
         self.findings: list[Finding] = []
-        self.samples = self.step = 0
+        self.samples = self.step = self.sampled = 0
         self.full = False
 
     def _curve(self, curves: dict[str, Curve], name: str) -> Curve:
@@ -84,13 +84,13 @@ class Journal:
         return curves.setdefault(name, Curve())
 
     def write_records(self, records: Sequence[Record]) -> None:
-        self.samples += 1
+        self.samples += bool(records) and records[0].step != self.sampled
         for record in records:
             stats, curve = record.stats, self._curve(self.curves, record.name)
             value = record.value if record.kind == "update" else stats.rms if stats.finite else math.nan
             curve.add(Point(record.step, value, stats.mean if stats.finite else math.nan, stats.min, stats.max))
             curve.last = attrs.evolve(record, value=None)
-            self.step = max(self.step, record.step)
+            self.step, self.sampled = max(self.step, record.step), record.step
 
     def write_scores(self, step: int, scores: Mapping[str, float]) -> None:
         self.step = max(self.step, step)
@@ -134,10 +134,11 @@ class _Page:
                 f"<li><b>{escape(str(finding.layer))}</b>, step {finding.step:d}: {escape(str(finding.evidence))}</li>"
             )
             groups.setdefault((str(finding.problem), str(finding.remedy)), []).append(item)
-        boxes = [
-            f'<div class="finding"><b>{escape(problem)}.</b> {escape(remedy)}<ul>{"".join(items)}</ul></div>'
-            for (problem, remedy), items in groups.items()
-        ]
+        boxes = []
+        for (problem, remedy), items in groups.items():
+            rest = f"<details><summary>{len(items) - 4} more</summary><ul>{''.join(items[4:])}</ul></details>"
+            listed = f"<ul>{''.join(items[:4])}</ul>{rest if items[4:] else ''}"
+            boxes.append(f'<div class="finding"><b>{escape(problem)}.</b> {escape(remedy)}{listed}</div>')
         return "<h2>Findings</h2>" + ("".join(boxes) or "<p>The checks found nothing wrong in the sampled steps.</p>")
 
     def _scores(self) -> str:
@@ -184,7 +185,8 @@ class _Page:
                 + (f"<td>std {number(stats.std)}<small>{latest}</small></td>" if stats else "<td></td>")
                 + f"<td>{bars(stats.histogram) if stats and stats.histogram else ''}</td></tr>"
             )
-        heading = "".join(f"<th>{text}</th>" for text in ["", *columns.values(), "last sample", ""])
+        plots = "".join(f'<th class="plot">{text}</th>' for text in columns.values())
+        heading = f'<th></th>{plots}<th colspan="2">last sample</th>'
         opening = f"<details{' open' if shown else ''}><summary>{title} ({len(names)})</summary>"
         return f"{opening}<table><tr>{heading}</tr>{''.join(lines)}</table></details>" if names else ""
 
@@ -197,8 +199,8 @@ class _Page:
             + self._profile("Weight gradient RMS", weights or vectors, "_backward")
             + self._profile("Update / weight", weights or vectors, "_update")
         )
-        summary = f"{journal.step} steps, {journal.samples} of them sampled. "
-        summary += f"Names are shown without the prefix {escape(self.prefix)}. " if self.prefix else ""
+        summary = f"{journal.samples} sampled steps, up to step {journal.step}. "
+        summary += f"Plots and tables leave out the prefix {escape(self.prefix)}. " if self.prefix else ""
         summary += f"Only the first {MAX_CURVES} curves were kept." if journal.full else ""
         body = [
             f'<h1>{escape(title)}</h1><p class="note">{summary}</p>',

@@ -16,7 +16,7 @@ import numpy as np
 
 from mxtrain.errors import InputError
 from mxtrain.monitor.records import Origin, Record, Stats
-from mxtrain.monitor.statistics import Pending, Shape, measure, private_copy, resolve
+from mxtrain.monitor.statistics import Meter, Pending, Shape, private_copy, resolve
 from mxtrain.runtime.taps import same_memory
 
 
@@ -26,6 +26,7 @@ class Settings:
     stat_func: Callable[[mx.nd.NDArray], Any] | None = None
     bins: int = 0
     operator_inputs: bool = False
+    meter: Meter = attrs.field(factory=Meter)
 
 
 @attrs.define
@@ -33,11 +34,11 @@ class _Reading:
     origin: Origin
     shown: bool
     parts: list[mx.nd.NDArray] = attrs.field(factory=list)  # One from each device, until all have come
-    summed: bool = False
+    axis: int | None = 0
     shape: Shape = ()
     stats: Stats | Pending = Stats(0)
     value: list[Any] | None = None  # Holds what stat_func returned
-    scales: tuple[Stats | Pending, ...] = ()  # For an update: the weight before and after
+    scales: tuple[Stats | Pending, ...] = ()  # For an update: the weight before it
 
 
 @attrs.define
@@ -48,13 +49,13 @@ class _Parameter:
     before: mx.nd.NDArray | None = None
 
 
-def _joined(parts: list[mx.nd.NDArray], summed: bool) -> mx.nd.NDArray:
-    """What one device would have held: the sum of weight gradients, or the rows of all the slices."""
+def _joined(parts: list[mx.nd.NDArray], axis: int | None) -> mx.nd.NDArray:
+    """What one device would have held: the slices' rows along `axis` or, with no axis, their sum."""
     parts = [part.as_in_context(parts[0].context) for part in parts]
-    uneven = [axis for axis, sizes in enumerate(zip(*(part.shape for part in parts))) if len(set(sizes)) > 1]
-    if len(uneven) > (0 if summed else 1) or len({part.ndim for part in parts}) > 1:
+    uneven = [index for index, sizes in enumerate(zip(*(part.shape for part in parts))) if len(set(sizes)) > 1]
+    if len(uneven) > (axis is not None) or len({part.ndim for part in parts}) > 1:
         return mx.nd.concat(*(part.reshape(-1) for part in parts), dim=0)
-    return mx.nd.add_n(*parts) if summed else mx.nd.concat(*parts, dim=uneven[0] if uneven else 0)
+    return mx.nd.add_n(*parts) if axis is None else mx.nd.concat(*parts, dim=uneven[0] if uneven else axis)
 
 
 def _as_numbers(value: Any, name: str) -> Any:
@@ -104,27 +105,28 @@ class Sample:
         lane: Hashable = 0,
         lanes: int = 1,
         shape: Shape | None = None,
-        summed: bool = False,
+        axis: int | None = 0,
     ) -> None:
-        """Take the leading `shape` of a tensor. With `summed`, the lanes' parts add up instead of being rows."""
+        """Take the leading `shape` of a tensor. The lanes' parts are joined along `axis`, or without one added."""
         if not self.wants(origin.name):
             return
         self._seen[origin.name, lane] += 1
         key = origin.name, self._seen[origin.name, lane]
         while key in self._readings and not self._readings[key].parts:  # Complete, so this is another target's.
             key = origin.name, key[1] + 1
-        reading = self._readings.setdefault(key, _Reading(origin, self.shows(origin.name), summed=summed))
+        reading = self._readings.setdefault(key, _Reading(origin, self.shows(origin.name), axis=axis))
         with mx.autograd.pause():
             if lanes == 1:
                 self._reduce(reading, array, shape)
                 return
             reading.parts.append(private_copy(array, shape))
             if len(reading.parts) == lanes:
-                self._reduce(reading, _joined(reading.parts, summed))
+                self._reduce(reading, _joined(reading.parts, axis))
 
     def _reduce(self, reading: _Reading, array: mx.nd.NDArray, shape: Shape | None = None) -> None:
+        bins = self.settings.bins if reading.shown else 0
         reading.parts, reading.shape = [], shape or array.shape
-        reading.stats = measure(array, reading.origin.op, self.settings.bins if reading.shown else 0, shape)
+        reading.stats = self.settings.meter.measure(array, reading.origin.op, bins, shape)
         if self.settings.stat_func and reading.shown and reading.origin.kind != "update" and not self._error:
             try:
                 reading.value = [self.settings.stat_func(private_copy(array, shape))]
@@ -151,9 +153,8 @@ class Sample:
         self.add(parameter.origin, parameter.array)
         if parameter.before is not None:
             origin = Origin(f"{parameter.origin.name}_update", "update", parameter.origin.layer)
-            after = private_copy(parameter.array)
-            reading = _Reading(origin, True, scales=(measure(parameter.before), measure(after)))
-            self._reduce(reading, after - parameter.before)
+            reading = _Reading(origin, True, scales=(self.settings.meter.measure(parameter.before),))
+            self._reduce(reading, mx.nd.elemwise_sub(parameter.array, parameter.before, out=parameter.before))
             self._readings[origin.name, len(self._readings)] = reading
 
     def finish(self) -> tuple[list[Record], list[tuple[Origin, Stats]]]:
@@ -163,7 +164,9 @@ class Sample:
                 finisher()
             for reading in self._readings.values():
                 if reading.parts:
-                    self._reduce(reading, _joined(reading.parts, reading.summed))
+                    self._reduce(reading, _joined(reading.parts, reading.axis))
+            if any(known[0].origin.kind == "state" and self.wants(name) for name, known in self._parameters.items()):
+                mx.nd.waitall()  # An executor writes running statistics without telling the engine.
             for known in self._parameters.values():
                 for parameter in known:
                     self._add_parameter(parameter)
@@ -176,8 +179,7 @@ class Sample:
             origin, stats = reading.origin, next(results)
             value = _norm(stats)
             if reading.scales:  # A weight that starts at zero is compared with what it became.
-                before, after = _norm(next(results)), _norm(next(results))
-                value = value / (before or after or 1)
+                value = value / (_norm(next(results)) or value or 1)
             elif reading.value:
                 value = _as_numbers(reading.value[0], origin.name)
             if not reading.scales:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import mxnet as mx
@@ -40,15 +40,37 @@ class Pending:
     numbers: mx.nd.NDArray
 
 
-def measure(array: mx.nd.NDArray, op: str = "", bins: int = 0, shape: Shape | None = None) -> Stats | Pending:
-    """Measure the leading `shape` of the array that the operator `op` made. The array may change afterwards."""
-    if 0 in array.shape:
-        return Stats(0)
-    if reduces_on_device(array.context):
-        return _on_device(private_copy(array, shape), op, bins)
-    copy = private_copy(array)
-    values = host_view(copy).view(copy.dtype).reshape(copy.shape)
-    return _on_host(values[tuple(map(slice, shape))] if shape else values, op, bins)
+class Meter:
+    """Measures tensors. It reuses one buffer for those it must copy, since fresh memory costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffer: mx.nd.NDArray | None = None
+        self._windows: dict[Shape, tuple[mx.nd.NDArray, np.ndarray]] = {}
+
+    def measure(self, array: mx.nd.NDArray, op: str = "", bins: int = 0, shape: Shape | None = None) -> Stats | Pending:
+        """Measure the leading `shape` of the array that the operator `op` made. The array may change afterwards."""
+        whole = array.shape
+        if 0 in whole:
+            return Stats(0)
+        if reduces_on_device(array.context):
+            return _on_device(private_copy(array, shape), op, bins)
+        if isinstance(array, mx.nd.sparse.BaseSparseNDArray) or array.dtype != np.float32:
+            values = private_copy(array).asnumpy()
+        elif len(whole) <= 2 or whole[1] % 8:  # oneDNN's blocks hold 8 or 16 channels.
+            values = host_view(array).view(np.float32).reshape(whole)
+        else:  # Reading it in place would undo oneDNN's blocked layout, and slow the operators that follow.
+            window, values = self._window(whole)
+            array.copyto(window).wait_to_read()
+        return _on_host(values[tuple(map(slice, shape))] if shape else values, op, bins)
+
+    def _window(self, shape: Shape) -> tuple[mx.nd.NDArray, np.ndarray]:
+        if shape not in self._windows:
+            size = math.prod(shape)
+            if self._buffer is None or self._buffer.size < size or len(self._windows) > 256:
+                self._buffer, self._windows = mx.nd.empty(size, mx.cpu()), {}
+            window = self._buffer[:size].reshape(shape)
+            self._windows[shape] = window, host_view(window).view(np.float32).reshape(shape)
+        return self._windows[shape]
 
 
 def _unit_axis(shape: Shape) -> int:
@@ -56,26 +78,46 @@ def _unit_axis(shape: Shape) -> int:
     return 1 if len(shape) > 3 else len(shape) - 1
 
 
-def _quick_moments(flat: np.ndarray) -> Stats | None:
+def _chunks(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Contiguous pieces that fit the cache. A cropped array is copied a few rows at a time."""
+    rows = 0 if values.flags.c_contiguous else max(1, _CHUNK // values[0].size)
+    for part in (values[start : start + rows] for start in range(0, len(values), rows)) if rows else [values]:
+        flat = part.ravel()
+        yield from (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+
+
+def _outside(values: np.ndarray, op: str, low: float = -math.inf, high: float = math.inf) -> int:
+    """Count the values in an activation's flat ends. Knowing their range may save a pass."""
+    start, end = _LINEAR_RANGE.get(op, (-math.inf, math.inf))
+    return (np.count_nonzero(values < start) if low < start else 0) + (
+        np.count_nonzero(values > end) if high > end else 0
+    )
+
+
+def _quick_moments(values: np.ndarray, op: str) -> Stats | None:
     """One trip through memory, summed by BLAS in float32. None where that would not be accurate."""
     total = squares = 0.0
-    low, high, zeros = math.inf, -math.inf, 0
-    for start in range(0, flat.size, _CHUNK):
-        chunk = flat[start : start + _CHUNK]
+    low, high, zeros, outside, size = math.inf, -math.inf, 0, 0, values.size
+    for chunk in _chunks(values):
         squares += float(chunk.dot(chunk))
         total += float(chunk.dot(_ONES[: chunk.size]))
-        low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+        least, most = float(chunk.min()), float(chunk.max())
+        low, high = min(low, least), max(high, most)
         zeros += np.count_nonzero(chunk == 0)
-    mean, square = total / flat.size, squares / flat.size
+        outside += _outside(chunk, op, least, most)
+    mean, square = total / size, squares / size
     if not 1e-30 < square < math.inf or mean * mean > 0.9 * square:
         return None
-    return Stats(flat.size, mean, math.sqrt(square - mean * mean), low, high, math.sqrt(square), zeros / flat.size)
+    std, saturated = math.sqrt(square - mean * mean), outside / size if op in _LINEAR_RANGE else None
+    return Stats(size, mean, std, low, high, math.sqrt(square), zeros / size, saturated=saturated)
 
 
-def _exact_moments(flat: np.ndarray) -> Stats:
+def _exact_moments(flat: np.ndarray, op: str) -> Stats:
     good = flat[np.isfinite(flat)].astype(np.float64)
     nan = int(np.count_nonzero(np.isnan(flat)))
     stats = Stats(flat.size, zeros=np.count_nonzero(flat == 0) / flat.size, nan=nan, inf=flat.size - good.size - nan)
+    if op in _LINEAR_RANGE:
+        stats = attrs.evolve(stats, saturated=_outside(flat, op) / flat.size)
     if not good.size:
         return stats
     low, high = float(good.min()), float(good.max())
@@ -86,22 +128,23 @@ def _exact_moments(flat: np.ndarray) -> Stats:
 
 
 def _on_host(values: np.ndarray, op: str, bins: int) -> Stats:
-    flat = values.ravel()
     with np.errstate(all="ignore"):
-        stats = (_quick_moments(flat) if flat.dtype == np.float32 else None) or _exact_moments(flat)
+        stats = (_quick_moments(values, op) if values.dtype == np.float32 else None) or _exact_moments(
+            values.ravel(), op
+        )
         if op == "relu" and values.ndim > 1:
             alive = values.max(axis=0) != 0
             others = tuple(axis for axis in range(alive.ndim) if axis != _unit_axis(values.shape) - 1)
             stats = attrs.evolve(stats, dead=1 - float(alive.any(axis=others).mean()))
-        if op in _LINEAR_RANGE:
-            low, high = _LINEAR_RANGE[op]
-            outside = np.count_nonzero(flat < low) + np.count_nonzero(flat > high)
-            stats = attrs.evolve(stats, saturated=outside / flat.size)
         if bins and not math.isnan(stats.min):
-            good = (flat if stats.finite else flat[np.isfinite(flat)]).astype(np.float64)
-            position = (good / 2 - stats.min / 2) / (stats.max / 2 - stats.min / 2 or 1) * bins
-            counts = np.bincount(np.minimum(position.astype(np.intp), bins - 1), minlength=bins)
-            stats = attrs.evolve(stats, histogram=tuple(counts.tolist()))
+            counts = np.zeros(bins + 1, np.int64)
+            for chunk in _chunks(values):
+                position = np.multiply(chunk if stats.finite else chunk[np.isfinite(chunk)], 0.5, dtype=np.float64)
+                position -= stats.min / 2
+                position /= (stats.max / 2 - stats.min / 2) / bins or 1
+                counts += np.bincount(position.astype(np.intp), minlength=bins + 1)[: bins + 1]
+            counts[-2] += counts[-1]  # The maximum belongs to the last bin.
+            stats = attrs.evolve(stats, histogram=tuple(counts[:-1].tolist()))
     return stats
 
 

@@ -235,3 +235,40 @@ def test_toc_print_aligns_a_table_and_prefers_the_log(mlp, bound, capsys, caplog
         monitor.tic()
         monitor.toc_print()
     assert "fc1_weight" in caplog.text and not capsys.readouterr().out
+
+
+@mx.operator.register("monitor_test_double")
+class Double(mx.operator.CustomOpProp, mx.operator.CustomOp):
+    def create_operator(self, *_):
+        return self
+
+    def forward(self, is_train, req, in_data, out_data, aux):
+        self.assign(out_data[0], req[0], in_data[0] * 2)
+
+    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        self.assign(in_grad[0], req[0], out_grad[0] * 2)
+
+
+def test_a_custom_operators_gradient_is_not_taken_for_its_output(bound, sampled):
+    net = S.Custom(S.tanh(S.var("data"), name="tanh"), op_type="monitor_test_double", name="double")
+    records = sampled(Monitor(1), bound(S.make_loss(net * 3)))
+    assert records["double_output"].value == pytest.approx(2 * records["tanh_output"].value)
+    assert (records["double_output_backward"].value, records["tanh_output_backward"].value) == (3, 6)
+
+
+def test_control_flow_and_free_standing_weights(bound, sampled):
+    sums = S.contrib.foreach(lambda row, total: (row + total,) * 2, S.var("w") * S.var("x"), S.zeros(3), name="loop")
+    records = sampled(Monitor(1, monitor_all=True), bound(S.make_loss(sums[0]), x=(4, 3), w=(4, 3)))
+    assert (records["w"].kind, records["x"].kind, records[sums[0].list_outputs()[0]].shape) == (
+        "weight",
+        "input",
+        (4, 3),
+    )
+
+
+def test_shapes_that_depend_on_the_data(context):
+    arguments = {"data": mx.nd.ones((3, 2), context), "mask": mx.nd.array([0, 1, 1], context)}
+    executor = S.contrib.boolean_mask(S.var("data"), S.var("mask"), name="kept").bind(context, arguments)
+    with Monitor(1, pattern="kept").install(executor) as monitor:
+        executor.forward()
+    assert [record.shape for record in monitor.records] == [(2, 2)]

@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from mxtrain.monitor.statistics import Pending, measure, resolve
+from mxtrain.monitor.statistics import Meter, Pending, resolve
 
 pytestmark = pytest.mark.usefixtures("reduction")
+METER = Meter()
 
 
 def stats_of(values, context, **options):
     array = values if isinstance(values, mx.nd.NDArray) else mx.nd.array(values, context, values.dtype)
-    return resolve([measure(array, **options)])[0]
+    return resolve([METER.measure(array, **options)])[0]
 
 
 def assert_describes(stats, values):
@@ -92,7 +93,7 @@ def test_a_device_is_read_once_for_all_tensors(context, monkeypatch):
     monkeypatch.setenv("MXTRAIN_REDUCE_ON_DEVICE", "1")
     reads, asnumpy = [], mx.nd.NDArray.asnumpy
     monkeypatch.setattr(mx.nd.NDArray, "asnumpy", lambda self: reads.append(self.size) or asnumpy(self))
-    pending = [measure(mx.nd.full((1000,), value, context)) for value in range(5)]
+    pending = [METER.measure(mx.nd.full((1000,), value, context)) for value in range(5)]
     assert all(isinstance(item, Pending) for item in pending) and not reads
     assert [stats.mean for stats in resolve(pending)] == [0, 1, 2, 3, 4]
     assert len(reads) == 1 and reads[0] < 100
