@@ -238,10 +238,12 @@ def test_toc_print_aligns_a_table_and_prefers_the_log(mlp, bound, capsys, caplog
 
 
 @mx.operator.register("monitor_test_double")
-class Double(mx.operator.CustomOpProp, mx.operator.CustomOp):
+class DoubleProp(mx.operator.CustomOpProp):
     def create_operator(self, *_):
-        return self
+        return Double()
 
+
+class Double(mx.operator.CustomOp):
     def forward(self, is_train, req, in_data, out_data, aux):
         self.assign(out_data[0], req[0], in_data[0] * 2)
 

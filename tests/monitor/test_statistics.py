@@ -67,7 +67,7 @@ def test_blocked_layouts_sparse_arrays_views_and_bfloat16(context):
     for array in dense.tostype("csr"), dense.tostype("row_sparse"):
         assert_describes(stats_of(array, context), dense.asnumpy())
     assert_describes(stats_of(dense[1:], context), dense.asnumpy()[1:])
-    short = mx.nd.amp_cast(dense.copyto(mx.cpu()), dtype="bfloat16")
+    short = mx.nd.amp_cast(dense.copyto(mx.cpu()), dtype=np.dtype([("bfloat16", np.uint16)]))
     assert_describes(stats_of(short, context), dense.asnumpy())
 
 
