@@ -17,6 +17,7 @@ else:
         if name.isidentifier() and find_spec(f"mxtrain.{name}"):
             return import_module(f"mxtrain.{name}")
         if name == "__all__" or not name.startswith("_"):
+            import_module("mxtrain.runtime.builds").require_installed()
             api = import_module("mxtrain._api")
             if hasattr(api, name):
                 return getattr(api, name)

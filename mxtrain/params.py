@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -156,10 +157,6 @@ def _renumbered(names: Iterable[str]) -> dict[str, str]:
     return {name: _COUNTED.sub(rank, name) for name in names}
 
 
-def _without_prefix(names: Iterable[str]) -> dict[str, str]:
-    return {name: name.partition("_")[2] for name in names}
-
-
 def translate(given: Collection[str], own: Collection[str], block: mx.gluon.Block | None = None) -> dict[str, str]:
     """Map each given key, in any of MXNet's styles, to the net's name for it."""
     names = {key: key[4:] if key.startswith(("arg:", "aux:")) else key for key in given}
@@ -177,11 +174,11 @@ def translate(given: Collection[str], own: Collection[str], block: mx.gluon.Bloc
 
     # A partly different Gluon net, or one saved with `strip_prefix`, still agrees below the outermost prefix.
     if block is not None and block.prefix and not set(names.values()) & set(own):
-        for bare in (_without_prefix(names.values()), {name: name for name in names.values()}):
-            if any(block.prefix + name in own for name in bare.values()):
-                moved = {key: block.prefix + bare[name] for key, name in names.items()}
-                if len(set(moved.values())) == len(moved):
-                    return {key: name if name in own else names[key] for key, name in moved.items()}
+        common = os.path.commonprefix(list(names.values()))
+        cuts = [0, *(found.end() for found in re.finditer("_", common))]
+        cut = max(cuts, key=lambda cut: sum(block.prefix + name[cut:] in own for name in names.values()))
+        moved = {key: block.prefix + name[cut:] for key, name in names.items()}
+        return {key: name if name in own else names[key] for key, name in moved.items()}
     return names
 
 

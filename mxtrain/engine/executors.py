@@ -58,16 +58,8 @@ class Plan:
             if not request.watched:  # A monitor must see the activation's own output.
                 rewrites.pool_first(graph)
             shapes = tensor_shapes(graph, known)
-            plain = all(
-                dtypes[Tensor(node)] == np.float32 for node in nodes if node.op in ("Convolution", "FullyConnected")
-            )
-            self.fused = (
-                bool(convolutions)
-                and plain
-                and request.mode != "train"
-                and not request.watched
-                and context == mx.cpu(0)
-            )
+            if request.mode != "train" and not request.watched and context == mx.cpu(0):
+                self.fused = rewrites.prepare_fusion(graph, dtypes, [*device.params, *mirrors])
 
         variables = [Tensor(node) for node in graph.nodes() if node.is_variable]
         own = {

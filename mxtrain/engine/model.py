@@ -45,7 +45,7 @@ class Model:
         named = (
             dict.fromkeys(label_names(Graph.parse(self.symbol)), Spec(())) if labels is None else _label_specs(labels)
         )
-        self._infer(self.symbol, specs, named, context)
+        self._infer(self.symbol, specs, named, {}, context)
         self.params = initial.arrays(self.symbol, self.shapes, self.dtypes, [*self.inputs, *self.labels], context)
 
     @property
@@ -53,7 +53,12 @@ class Model:
         return self.net.symbol
 
     def _infer(
-        self, symbol: mx.sym.Symbol, inputs: dict[str, Spec], labels: dict[str, Spec], context: mx.Context
+        self,
+        symbol: mx.sym.Symbol,
+        inputs: dict[str, Spec],
+        labels: dict[str, Spec],
+        dtypes: dict[str, Any],
+        context: mx.Context,
     ) -> None:
         """Fill in the shapes and dtypes. A label's shape may stay unknown until a batch shows it."""
         specs = inputs | {name: spec for name, spec in labels.items() if spec.shape or name not in inputs}
@@ -64,7 +69,7 @@ class Model:
             )
         graph = Graph.parse(symbol)
         shapes = variable_shapes(graph, {name: spec.shape for name, spec in specs.items() if spec.shape}, labels)
-        typed = tensor_dtypes(graph, {name: spec.dtype for name, spec in specs.items()})
+        typed = tensor_dtypes(graph, dtypes | {name: spec.dtype for name, spec in specs.items()})
         check_dtypes(typed, context)
         self.dtypes = {tensor.node.name: dtype for tensor, dtype in typed.items() if tensor.node.is_variable}
         filled = {
@@ -141,9 +146,9 @@ class BlockModel(Model):
         if isinstance(loss, mx.gluon.Block):
             self._parameters |= dict(loss.collect_params().items())
         symbol = self.net.with_loss(None, {}, ())[0]
-        self._infer(
-            symbol, {name: spec for name, spec in specs.items() if name in symbol.list_inputs()}, named, context
-        )
+        used = {name: spec for name, spec in specs.items() if name in symbol.list_inputs()}
+        # A traced variable keeps the dtype that its Parameter had before any cast().
+        self._infer(symbol, used, named, {name: p.dtype for name, p in self._parameters.items()}, context)
         if loss is None:  # Metrics can still use labels.
             self.labels = {
                 name: attrs.evolve(spec, dtype=spec.dtype or "float32")

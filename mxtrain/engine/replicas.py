@@ -162,7 +162,7 @@ class Pass:
         for device, plan, part, share in zip(devices, self.plans, self.parts, self._shares(), strict=False):
             # The graph has scaled by this device's part of the rows. Its part of the valid positions may differ.
             factor = plan.objective.gradient_scale
-            if len(self.plans) > 1 and not (plan.objective.sums or first.rescaled):
+            if len(self.plans) > 1 and not plan.objective.gradient_sums:
                 factor *= share / (part.rows / self.batch.rows)
             if abs(factor - 1) > 1e-12:
                 for name in plan.trained:

@@ -218,7 +218,7 @@ class Session:
         run = self._prepare("train", self._replicas.reader.read(batch, need_labels=True), _names(fetch))
         values = self._differentiate(run, metrics, keep_states=update)
         if update:
-            sums = self._rescaled or run.plans[0].objective.sums
+            sums = run.plans[0].objective.gradient_sums
             self._learn(run.plans[0].trained, None if sums else run.weight, run.batch.rows)
         return run.result(values)
 

@@ -56,8 +56,19 @@ def _as_rows(head: Node, shape: Shape) -> tuple[int, int, int]:
     """How a softmax head sees its input: (rows, classes, positions in a row)."""
     if head.option("multi_output"):
         return shape[0], shape[1], math.prod(shape[2:])
-    classes = shape[-1] if head.option("preserve_shape") else math.prod(shape[1:])
-    return math.prod(shape) // classes, classes, 1
+    return math.prod(shape[:-1]), shape[-1], 1
+
+
+def check_softmax_axes(graph: Graph, shapes: Mapping[Tensor, Shape]) -> None:
+    """Told nothing, SoftmaxOutput uses the last axis in one kernel and all axes but the first in another."""
+    for node in graph.nodes():
+        if node.op in SOFTMAX and not (node.option("multi_output") or node.option("preserve_shape")):
+            shape = shapes[node.inputs[0]]
+            if math.prod(shape[1:-1]) > 1:
+                raise ShapeError(
+                    f"Layer {node.name!r} doesn't say which axis of its input {shape} holds the classes. Flatten the "
+                    "input, or set preserve_shape=True for the last axis or multi_output=True for axis 1."
+                )
 
 
 def total(tensor: Tensor) -> Tensor:
@@ -87,11 +98,6 @@ def _softmax_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
     if label_shape == shape:  # With probabilities as labels, MXNet ignores `normalization`.
         return HeadLoss(total(op("elemwise_mul", op("Cast", label, dtype="float32"), _log(predicted))), -1.0)
     rows, classes, positions = _as_rows(head, shape)
-    if math.prod(label_shape) != rows * positions:
-        raise ShapeError(
-            f"Layer {head.name!r} flattens its input {shape} to {rows} rows, but its label has shape {label_shape}. "
-            "Set preserve_shape=True for classes on the last axis, or multi_output=True for classes on axis 1."
-        )
     label = op("Reshape", label, shape=(rows, positions))
     losses = _log(op("pick", op("Reshape", predicted, shape=(rows, classes, positions)), label, axis=1))
     valid = op("Cast", op("_not_equal_scalar", label, scalar=head.option("ignore_label", -1)), dtype="float32")

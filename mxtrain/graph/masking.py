@@ -19,13 +19,17 @@ def mask_name(label: str) -> str:
     return f"{PREFIX}mask_{label}"
 
 
+def _mask(label: Node, shapes: Mapping[Tensor, Shape]) -> Tensor:
+    return variable(mask_name(label.name), __shape__=shapes[Tensor(label)], __dtype__=0)
+
+
 def masked_loss(head: Node, shapes: Mapping[Tensor, Shape], dtype: str, masked: Collection[str], rows: int) -> HeadLoss:
     """Change `head` to act as though the masked positions were not there, and return its loss."""
     labels = [node for node in upstream(head.inputs) if node.is_variable and node.name in masked]
     if head.op in heads.SOFTMAX | heads.REGRESSION:
         label = heads.origin(head.inputs[1])
         if label in labels:
-            mask = heads.rearranged_like(head.inputs[1], variable(mask_name(label.name), __dtype__=0))
+            mask = heads.rearranged_like(head.inputs[1], _mask(label, shapes))
             return (
                 _softmax(head, shapes, mask)
                 if head.op in heads.SOFTMAX
@@ -90,7 +94,7 @@ def _aligned_mask(head: Node, label: Node, shapes: Mapping[Tensor, Shape]) -> Te
         node.op in ("transpose", "SwapAxis") and heads.origin(Tensor(node)) is label for node in upstream(head.inputs)
     ):
         return None
-    mask = variable(mask_name(label.name), __dtype__=0)
+    mask = _mask(label, shapes)
     if math.prod(shape) == math.prod(label_shape) and shape[0] in (label_shape[0], math.prod(label_shape[:2])):
         return op("Reshape", mask, shape=shape)
     positions = math.prod(label_shape[:2])

@@ -57,6 +57,7 @@ class Objective:
     rules: list[heads.IndexRule] = attrs.field(factory=list)
     probes: dict[str, str] = attrs.field(factory=dict)  # Fetched gradient -> the zero input that receives it
     sums: bool = False  # The loss is a sum over the batch, not a mean
+    gradient_sums: bool = False  # So is the gradient
     gradient_scale: float = 1.0  # What is left to apply to the gradients, for heads with no grad_scale
 
     def emit(self, kind: str, key: Any, tensor: Tensor, blocked: bool = True) -> None:
@@ -130,6 +131,7 @@ def build(
             f"The shape of {listed(filter(None, unknown), 4)} depends on the data's values, and a Session needs shapes "
             "that follow from the inputs' shapes. Multiply by a mask instead of selecting with it."
         )
+    heads.check_softmax_axes(objective.graph, shapes)
     objective.rules = heads.index_rules(objective.graph, shapes, given)
     if request.mode != "predict":
         sources = {head: heads.origin(head.inputs[1]).name for head in found if head.op in heads.LABELLED}
@@ -192,15 +194,18 @@ def _add_losses(
         else:
             loss = heads.head_loss(head, shapes)
         counts.append(loss.count)
+        objective.gradient_sums |= objective.sums or (rescaled and not loss.normalised)
         if loss.value is None:
             continue
         weight = head.option("grad_scale", 1.0) / (1 if loss.normalised else request.rows)
         term = heads.times(loss.value, weight * loss.factor)
         terms.append(op("elemwise_div", term, op("_maximum_scalar", loss.count, scalar=1)) if loss.count else term)
         if not rescaled:
-            head.op = "MakeLoss" if head.op == "make_loss" else head.op
             scale = weight * share / objective.gradient_scale / (shape[0] if undivided else 1)
-            head.options["grad_scale"] = repr(float(scale))
+        else:
+            scale = head.option("grad_scale", 1.0) * (share if loss.normalised else 1)
+        head.op = "MakeLoss" if head.op == "make_loss" else head.op
+        head.options["grad_scale"] = repr(float(scale))
     if terms:
         totals = op("add_n", *terms, num_args=len(terms)) if terms[1:] else terms[0]
         objective.emit(

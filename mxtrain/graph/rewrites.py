@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import attrs
 import numpy as np
 
-from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream, variable
 from mxtrain.graph.shapes import Shape
 
 # Below this many multiplications, padding's extra operators cost more than the vectorised kernel saves.
@@ -17,6 +17,7 @@ MIN_WORK = 1_000_000
 MAX_GROWTH = 2.0
 
 _MONOTONE = frozenset({"relu", "tanh", "sigmoid", "softrelu", "softsign"})
+_STEADY = frozenset({"Cast", "Concat", "L2Normalization", "Reshape", "_zeros", "transpose"})
 
 
 def _is_monotone(node: Node) -> bool:
@@ -131,3 +132,22 @@ def pad_channels(
             node.inputs = [padder.crop(tensor) for tensor in node.inputs]
     graph.outputs = [padder.crop(tensor) for tensor in graph.outputs]
     return padder.mirrors
+
+
+def prepare_fusion(graph: Graph, dtypes: Mapping[Tensor, np.dtype], params: Collection[str]) -> bool:
+    """Whether MXNet's inference fusion is safe for the graph and gains anything. If so, ready the graph for it."""
+    nodes = graph.nodes()
+    weighted = [node for node in nodes if node.op in ("Convolution", "FullyConnected", "BatchNorm")]
+    # A fused layer keeps the weights that it saw first, so they must not come from the batch.
+    sources = upstream(tensor for node in weighted for tensor in node.inputs[1:])
+    constant = all(node.name in params if node.is_variable else node.op in _STEADY for node in sources)
+    usual = all(
+        dtypes[Tensor(node)] == np.float32 and node.option("axis", 1) == 1 and not node.option("output_mean_var")
+        for node in weighted
+    )
+    if not (constant and usual and any(node.op == "Convolution" for node in nodes)):
+        return False
+    for node in nodes:
+        if node.op == "elemwise_add":  # Fusing a sum into a convolution mixes up inputs that the two share.
+            node.op, node.options = "add_n", {"num_args": "2"}
+    return True

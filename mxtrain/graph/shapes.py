@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Iterable, Mapping
@@ -87,9 +88,26 @@ def tensor_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shap
             if np.any(np.less(node.option(key, 1), 1)) and not node.option("global_pool"):
                 raise ShapeError(f"Layer {node.name!r} has {key}={node.options[key]}, which must be 1 or more.")
     try:
-        return _partial(graph.tensors(), given)
+        shapes = _partial(graph.tensors(), given)
     except mx.MXNetError as error:
-        raise _locate(graph, given) or ShapeError(f"The shapes don't fit the net: {mxnet_reason(error)}") from None
+        node, inputs, reason = _first_refusal(graph, given, mxnet_reason(error))
+        if inputs[0] and (node.op != "reshape_like" or inputs[1]):
+            raise _conflict(node, inputs, reason) from None
+        # It has only refused an unknown shape, so the rest of the graph can do without it.
+        lost = {node}
+        for later in graph.nodes():
+            if any(tensor.node in lost for tensor in later.inputs):
+                lost.add(later)
+        return tensor_shapes(Graph([tensor for tensor in graph.tensors() if tensor.node not in lost]), given)
+    for tensor, shape in shapes.items():
+        # MXNet lets a Reshape change the number of values, and then reads too few or too many.
+        source = shapes.get(tensor.node.inputs[0]) if tensor.node.op == "Reshape" else None
+        if source and math.prod(source) != math.prod(shape):
+            raise ShapeError(
+                f"Layer {tensor.node.name!r} (Reshape) can't turn {_describe(tensor.node.inputs[0])} {source} into "
+                f"{shape}. Write 0 or -1, not a number, for a size that follows the batch."
+            )
+    return shapes
 
 
 def _alone(node: Node, shapes: list[Shape | None], outputs: Iterable[int]) -> list[Shape | None]:
@@ -105,8 +123,8 @@ def _describe(tensor: Tensor) -> str:
     return tensor.node.name if tensor.node.is_variable else f"{tensor.node.name}_output"
 
 
-def _locate(graph: Graph, given: Mapping[str, Shape]) -> ShapeError | None:
-    """Infer node by node, to find the first that refuses its inputs and what it wanted instead."""
+def _first_refusal(graph: Graph, given: Mapping[str, Shape], reason: str) -> tuple[Node, list[Shape | None], str]:
+    """Infer node by node. Returns the first that refuses its inputs, their shapes, and MXNet's reason."""
     tensors = graph.tensors()
     known: dict[Tensor, Shape | None] = {}
     for node in graph.nodes():
@@ -119,8 +137,9 @@ def _locate(graph: Graph, given: Mapping[str, Shape]) -> ShapeError | None:
         try:
             known.update(zip(node.inputs + outputs, _alone(node, shapes, [t.output for t in outputs]), strict=True))
         except mx.MXNetError as error:
-            return _conflict(node, shapes, mxnet_reason(error))
-    return None
+            if shapes:
+                return node, shapes, mxnet_reason(error)
+    raise ShapeError(f"The shapes don't fit the net: {reason}")
 
 
 def _conflict(node: Node, shapes: list[Shape | None], reason: str) -> ShapeError:

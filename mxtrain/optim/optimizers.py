@@ -9,10 +9,10 @@ from typing import Any
 
 import attrs
 import mxnet as mx
+from mxnet.ndarray import NDArray
 
 from mxtrain.errors import InputError
 
-NDArray = mx.nd.NDArray
 State = dict[str, NDArray]
 
 

@@ -6,8 +6,9 @@ import numbers
 from typing import Any
 
 import mxnet as mx
+from mxnet.ndarray import NDArray
 
-from mxtrain.optim.optimizers import NDArray, Optimizer
+from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.schedules import as_schedule
 from mxtrain.runtime import private
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.ndarray import NDArray
 
 from mxtrain.errors import FormatError, InputError, ShapeError, listed, unknown_name
-from mxtrain.optim.optimizers import NDArray, Optimizer, check_number
+from mxtrain.optim.optimizers import Optimizer, check_number
 from mxtrain.optim.rules import OwnRule, StockRule
 from mxtrain.runtime.contexts import resolve_context
 

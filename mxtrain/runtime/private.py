@@ -49,8 +49,11 @@ def finish_initialization(parameter: mx.gluon.Parameter) -> None:
 
 
 def holds(parameter: mx.gluon.Parameter, array: mx.nd.NDArray) -> bool:
-    """Whether `array` is the Parameter's one and only value."""
-    return parameter._data is not None and len(parameter._data) == 1 and parameter._data[0] is array
+    """Whether `array` is the Parameter's one and only value. Setting `grad_req` puts a new object on the same memory."""
+    if parameter._data is None or len(parameter._data) != 1:
+        return False
+    own = parameter._data[0]
+    return own is array or (own.context == array.context and _address(own) == _address(array))
 
 
 def initialize_as_weight(initializer: mx.init.Initializer, name: mx.init.InitDesc, array: mx.nd.NDArray) -> None:
@@ -69,13 +72,17 @@ def counting_from(optimizer: mx.optimizer.Optimizer, name: str, count: int) -> I
         optimizer._index_update_count = own
 
 
+def _address(array: mx.nd.NDArray) -> int:
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
+    return pointer.value or 0
+
+
 def host_view(array: mx.nd.NDArray) -> np.ndarray:
     """A CPU array's bytes, without a copy. The array returns to the plain memory layout, and must outlive the view."""
     array.wait_to_read()
-    pointer = ctypes.c_void_p()
-    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
     size = array.size * np.dtype(array.dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(pointer.value or 0), np.uint8)
+    return np.frombuffer((ctypes.c_char * size).from_address(_address(array)), np.uint8)
 
 
 def write(array: mx.nd.NDArray, values: np.ndarray) -> None:

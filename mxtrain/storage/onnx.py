@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -78,9 +77,6 @@ def _examples(specs: dict[str, Spec], rows: int, extra_rows: int) -> dict[str, n
 def _output_shapes(symbol: mx.sym.Symbol, arrays: dict[str, np.ndarray]) -> list[tuple[int, ...]]:
     graph = Graph.parse(symbol)
     shapes = tensor_shapes(graph, {name: array.shape for name, array in arrays.items()})
-    for tensor, shape in shapes.items():  # MXNet's inference lets a Reshape change the number of values.
-        if tensor.node.op == "Reshape" and math.prod(shape) != math.prod(shapes[tensor.node.inputs[0]]):
-            raise ShapeError(f"Layer {tensor.node.name!r} can't reshape {shapes[tensor.node.inputs[0]]} to {shape}.")
     return [shapes[output] for output in graph.outputs]
 
 
