@@ -158,13 +158,10 @@ def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def epoch_of(source: Any, number: int = 0, start: int = 0, shard: tuple[int, int] = (0, 1)) -> Iterator[Any]:
-    """One pass over any source of batches, from position `start`. Only a Dataset is split among workers."""
-    if isinstance(source, Dataset):
-        if not source.batched:
-            raise InputError("The Dataset holds single items. Call .batch(size) on it.")
-        yield from source.epoch(number, start, shard=shard)
-        return
+def check_source(source: Any) -> None:
+    """Refuse what is plainly not a series of batches."""
+    if isinstance(source, Dataset) and not source.batched:
+        raise InputError("The Dataset holds single items. Call .batch(size) on it.")
     arrays = (
         isinstance(source, tuple) and source and all(isinstance(item, np.ndarray | mx.nd.NDArray) for item in source)
     )
@@ -177,7 +174,19 @@ def epoch_of(source: Any, number: int = 0, start: int = 0, shard: tuple[int, int
             f"Expected batches, but got a {type(source).__name__}. Pass a batched Dataset, a DataIter, a DataLoader "
             "or a list of batches; put a single batch into a list."
         )
-    if isinstance(source, mx.io.DataIter):
+
+
+def epoch_of(source: Any, number: int = 0, start: int = 0, shard: tuple[int, int] = (0, 1)) -> Iterator[Any]:
+    """One pass over any source of batches, from position `start`. Only a Dataset is split among workers."""
+    check_source(source)
+    if isinstance(source, Dataset):
+        yield from source.epoch(number, start, shard=shard)
+        return
+    if isinstance(source, mx.io.MXDataIter):
+        # These fill their last batch with the next epoch's first rows, and one reset() goes on from after those.
+        for _ in range(2 if source.first_batch is None else 0):
+            source.reset()
+    elif isinstance(source, mx.io.DataIter):
         source.reset()
     for position, batch in enumerate(source):
         if isinstance(batch, mx.io.DataBatch):

@@ -53,6 +53,9 @@ class Plan:
         self.custom = any(node.op == "Custom" for node in nodes)
         self.fused = False
         mirrors: dict[str, str] = {}
+        if request.mode == "train" and context.device_type == "cpu" and vector_width():
+            rewrites.shield_concats(graph, shapes, vector_width())
+            shapes, dtypes = tensor_shapes(graph, known), tensor_dtypes(graph, model.dtypes)
         if device.optimize and context.device_type == "cpu":
             mirrors = rewrites.pad_channels(graph, shapes, dtypes, vector_width()) if vector_width() else {}
             if not request.watched:  # A monitor must see the activation's own output.
@@ -112,10 +115,9 @@ class Plan:
         private.forward(self.executor, self._training)
 
     def backward(self) -> None:
-        if not self._differentiates:
-            return
         try:
-            private.backward(self.executor)
+            if self._differentiates:
+                private.backward(self.executor)
         except mx.MXNetError as error:
             if "head_gradient is required" not in str(error):
                 raise
@@ -123,6 +125,9 @@ class Plan:
                 "The net ends in a CustomOp that needs a gradient from above, so it is no loss head. Wrap that output "
                 "in mx.sym.MakeLoss to train on it, or in mx.sym.BlockGrad to only read it."
             ) from None
+        # The engine takes the passes for mere readers of the states that they write. Only a write waits for them.
+        for state in self.executor.aux_arrays:
+            state *= 1
         for state, twin in self._mirrors:
             twin.copyto(state)
 

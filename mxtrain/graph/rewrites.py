@@ -17,7 +17,7 @@ MIN_WORK = 1_000_000
 MAX_GROWTH = 2.0
 
 _MONOTONE = frozenset({"relu", "tanh", "sigmoid", "softrelu", "softsign"})
-_STEADY = frozenset({"Cast", "Concat", "L2Normalization", "Reshape", "_zeros", "transpose"})
+_STEADY = frozenset({"Cast", "L2Normalization", "Pad", "Reshape", "transpose"})
 
 
 def _is_monotone(node: Node) -> bool:
@@ -44,6 +44,25 @@ def pool_first(graph: Graph) -> None:
             readers = graph.consumers()
 
 
+def _extended(tensor: Tensor, old: tuple[int, int], new: tuple[int, int], shape: Shape) -> Tensor:
+    """See a tensor as an `old` matrix, extend that with zeros to `new`, and give it `shape`."""
+    if old == new:
+        return tensor
+    widths = (0, 0, 0, 0, 0, new[0] - old[0], 0, new[1] - old[1])
+    return op(
+        "Reshape", op("Pad", op("Reshape", tensor, shape=(1, 1, *old)), mode="constant", pad_width=widths), shape=shape
+    )
+
+
+def shield_concats(graph: Graph, shapes: Mapping[Tensor, Shape], width: int) -> None:
+    """Keep a gradient in oneDNN's blocked layout away from a Concat that cuts inside a block, which would crash."""
+    for node in reversed(graph.nodes()):
+        if node.op == "Concat" and node.option("dim", 1) == 1 and len(shapes[Tensor(node)]) > 2:
+            cuts_inside = any(shapes[tensor][1] % width for tensor in node.inputs)
+            if cuts_inside and shapes[Tensor(node)][1] % 8 == 0:
+                graph.replace(Tensor(node), op("slice_axis", Tensor(node), axis=0, begin=0, end=None))
+
+
 @attrs.define
 class _Padder:
     shapes: Mapping[Tensor, Shape]
@@ -55,10 +74,9 @@ class _Padder:
     def rounded(self, channels: int) -> int:
         return -(-channels // self.width) * self.width
 
-    def widen(self, tensor: Tensor, shape: Shape, axis: int) -> Tensor:
-        extra = self.rounded(shape[axis]) - shape[axis]
-        zeros = op("_zeros", shape=(*shape[:axis], extra, *shape[axis + 1 :]), dtype="float32")
-        return op("Concat", tensor, zeros, dim=axis, num_args=2) if extra else tensor
+    def widen_vector(self, tensor: Tensor) -> Tensor:
+        [size] = self.shapes[tensor]
+        return _extended(tensor, (1, size), (1, self.rounded(size)), (-1,))
 
     def crop(self, tensor: Tensor) -> Tensor:
         if tensor in self.padded and tensor not in self.cropped:
@@ -76,11 +94,14 @@ class _Padder:
         work = math.prod(self.shapes[Tensor(node)]) * channels * math.prod(kernel)
         if not 1 < growth <= MAX_GROWTH or work < MIN_WORK:
             return False
-        if inputs > channels:
-            weight = self.widen(weight, self.shapes[weight], 1)
-            data = data if data in self.padded else self.widen(data, self.shapes[data], 1)
-        biases = [self.widen(bias, (filters,), 0) for bias in node.inputs[2:]]
-        node.inputs = [data, self.widen(weight, (filters, inputs, *kernel), 0), *biases]
+        if inputs > channels and data not in self.padded:
+            rows, _, *image = self.shapes[data]
+            data = _extended(
+                data, (rows, channels * math.prod(image)), (rows, inputs * math.prod(image)), (rows, inputs, *image)
+            )
+        area, wide = math.prod(kernel), self.rounded(filters)
+        weight = _extended(weight, (filters, channels * area), (wide, inputs * area), (wide, inputs, *kernel))
+        node.inputs = [data, weight, *map(self.widen_vector, node.inputs[2:])]
         node.options["num_filter"] = str(self.rounded(filters))
         if filters % self.width:
             self.padded.add(Tensor(node))
@@ -93,8 +114,7 @@ class _Padder:
         # An operator can only update a variable, so the running statistics get longer twins.
         twins = {f"{PREFIX}padded_{state.name}": state.name for state in states}
         self.mirrors |= twins
-        scales = [self.widen(tensor, self.shapes[tensor], 0) for tensor in node.inputs[1:3]]
-        node.inputs = [node.inputs[0], *scales, *map(variable, twins)]
+        node.inputs = [node.inputs[0], *map(self.widen_vector, node.inputs[1:3]), *map(variable, twins)]
         return True
 
     def carries(self, node: Node, readers: Mapping[Tensor, list[Node | None]]) -> bool:

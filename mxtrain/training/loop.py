@@ -13,7 +13,7 @@ import mxnet as mx
 
 from mxtrain.data.items import whole
 from mxtrain.engine import scoring
-from mxtrain.engine.batches import epoch_of
+from mxtrain.engine.batches import check_source, epoch_of
 from mxtrain.engine.results import StepResult
 from mxtrain.engine.session import Session
 from mxtrain.errors import InputError
@@ -57,6 +57,8 @@ def fit(
     if not any(metric.name == "loss" for metric in metrics):
         metrics.insert(0, Loss())
     scoring.check_distinct(metrics)
+    for source in [data] if validation is None else [data, validation]:
+        check_source(source)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
         raise InputError(f"checkpoints must be a Checkpoints(folder, every=...); got {checkpoints!r}.")
     position = Position(data, metrics, as_callbacks(callbacks), session.cluster)

@@ -10,7 +10,7 @@ import mxnet as mx
 
 from mxtrain.data.items import whole
 from mxtrain.errors import InputError, listed
-from mxtrain.storage.atomic import StrPath, as_path, writing
+from mxtrain.storage.atomic import StrPath, as_path, atomic_write, writing
 from mxtrain.storage.files import save_params
 from mxtrain.training.callbacks import Event, updated
 
@@ -92,5 +92,9 @@ class Profile(_Numbered):
             mx.nd.waitall()
             mx.profiler.set_state("stop")
             mx.profiler.dump()
-            if not keep:  # The epoch ended before the step came.
-                trace.unlink(missing_ok=True)
+            # Every dump but a process's first begins its list with a comma, which JSON does not allow.
+            text = re.sub(rb"\[\s*,", b"[", trace.read_bytes(), count=1)
+            trace.unlink()
+            if keep:  # Otherwise the epoch ended before the step came.
+                with atomic_write(trace) as file:
+                    file.write(text)

@@ -150,3 +150,19 @@ def test_predictions_follow_the_weights_however_they_change(change, optimize):
     for rows, old in zip((x, x[:2]), before):
         np.testing.assert_allclose(trained.predict(rows)[0], fresh.predict(rows)[0], atol=1e-5)
         assert not np.allclose(trained.predict(rows)[0], old, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_concat_that_crashes_stock_mxnet_trains(optimize):
+    joined = S.concat(S.Convolution(S.var("data"), num_filter=5, kernel=(1, 1), name="first"), S.var("data"))
+    net = S.MakeLoss(S.Convolution(joined, num_filter=8, kernel=(1, 1), name="second"))
+    trained = session(net, (2, 3, 4, 4), optimize=optimize)
+    expected = 16 * values(trained)["second_weight"].sum(axis=(0, 2, 3))[:5]
+    trained.step(batch(2, shape=(3, 4, 4))[0])
+    np.testing.assert_allclose(trained.grads["first_bias"].asnumpy(), expected, rtol=1e-4)
+
+
+def test_filters_that_come_from_the_batch_are_not_cached():
+    net = S.Convolution(S.var("image"), S.var("filters"), num_filter=1, kernel=(1, 1), no_bias=True)
+    matcher = mt.Session(net, {"image": (1, 1, 1, 1), "filters": (1, 1, 1, 1)})
+    assert [matcher.predict((np.ones((1,) * 4), np.full((1,) * 4, value)))[0].item() for value in (2, 3)] == [2, 3]

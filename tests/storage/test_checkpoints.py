@@ -1,0 +1,273 @@
+import shutil
+import signal
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import pytest
+import resumable
+from nets import S, assert_close, batch, batches, mlp, session, values
+
+import mxtrain as mt
+
+FIXTURE = Path(__file__).with_name("checkpoint-v1")
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(updates):
+    def callback(event):
+        if event.kind == "step" and event.updates == updates:
+            raise Crash
+
+    return [callback]
+
+
+def scores(history):
+    return np.array([list(epoch.scores.values()) for epoch in history])
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    trained, history = resumable.run()
+    return values(trained) | {"history": scores(history)}
+
+
+def test_killed_runs_end_with_the_same_bits(unbroken, python, tmp_path):
+    def child(*plan):
+        return python(resumable.__file__, "saved", "end.npz", *plan)
+
+    assert child("SIGKILL", "step", 5).returncode == -signal.SIGKILL
+    assert child("SIGKILL", "write", 3).returncode == -signal.SIGKILL
+    assert list((tmp_path / "saved").glob(".*.partial"))
+    assert child("SIGTERM", "step", 11).returncode == -signal.SIGTERM
+    assert names(tmp_path / "saved")[-1] == "model-000000011"
+    interrupted = child("SIGINT", "step", 15)
+    assert (interrupted.returncode, interrupted.stderr.splitlines()[-1]) == (-signal.SIGINT, "KeyboardInterrupt")
+    last = child()
+    assert "model-000000015 after 2 epochs and 1 batches" in last.stderr
+    with np.load(tmp_path / "end.npz") as end:
+        assert_close(end, unbroken, 0)
+    assert names(tmp_path / "saved") == ["model-000000020", "model-000000021"]
+
+
+@pytest.mark.parametrize("updates", [1, 3, 8, 15, 21])
+def test_a_crash_anywhere_resumes_exactly(updates, unbroken, tmp_path):
+    with pytest.raises(Crash):
+        resumable.run(tmp_path, crash_at(updates))
+    trained, history = resumable.run(tmp_path)
+    assert_close(values(trained) | {"history": scores(history)}, unbroken, 0)
+
+
+def shuffling_loader():
+    return mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(*batch(26)), 4, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"data": mx.io.NDArrayIter(*batch(26), 4)},
+        lambda: {"data": shuffling_loader()},
+        lambda: {"accumulate": 2},
+        lambda: {"context": ["cpu:0", "cpu:1"]},
+        lambda: {"optimizer": mx.optimizer.Nadam(0.01)},
+        lambda: {"optimizer": mx.optimizer.SGLD(learning_rate=0.01)},
+    ],
+    ids=["NDArrayIter", "DataLoader", "accumulate", "two devices", "Nadam", "SGLD"],
+)
+def test_other_kinds_of_run_resume_exactly(options, tmp_path):
+    with pytest.raises(Crash):
+        resumable.run(tmp_path, crash_at(11), **options())
+    assert_close(resumable.run(tmp_path, **options())[0], resumable.run(**options())[0], 0)
+
+
+def test_a_finished_run_does_no_more_unless_asked(unbroken, tmp_path):
+    resumable.run(tmp_path)
+    trained, history = resumable.run(tmp_path, crash_at(22))
+    assert_close(values(trained) | {"history": scores(history)}, unbroken, 0)
+    assert resumable.run(tmp_path, epochs=4)[0].updates == 28
+
+
+def test_a_signal_reaches_the_earlier_handler_after_the_save(tmp_path):
+    seen = []
+
+    def handler(*_):
+        seen.append(names(tmp_path)[-1])
+
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        resumable.run(tmp_path, resumable.signal_at(signal.SIGTERM, "step", 3))
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert seen == ["model-000000003"]
+
+
+def scheduled():
+    return mx.lr_scheduler.FactorScheduler(4, 0.1, base_lr=0.5)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: mt.Adam(0.01),
+        lambda: mt.SGD(scheduled(), 0.9),
+        lambda: mx.optimizer.Adam(0.01),
+        lambda: mx.optimizer.SGD(0.9, lr_scheduler=scheduled()),
+    ],
+    ids=["Adam", "scheduled", "stock Adam", "stock scheduled"],
+)
+def test_a_loop_of_your_own_resumes_on_another_context(optimizer, tmp_path):
+    first, second = session(optimizer=optimizer()), session(optimizer=optimizer(), context="cpu:1", seed=7)
+    assert mt.Checkpoints(tmp_path, every=5).restore(first) is None
+    for item in batches(10):
+        first.step(item)
+    path = mt.Checkpoints(tmp_path, every=5).save(first, {"position": 10, "seen": np.arange(3)})
+    extra = mt.Checkpoints(tmp_path, every=5).restore(second)
+    assert (path.name, extra["position"], extra["seen"].tolist()) == ("model-000000010", 10, [0, 1, 2])
+    for item in batches(5):
+        first.step(item)
+        second.step(item)
+        assert_close(second, first, 0)
+    assert second.updates == 15
+    for filename in ("params.npz", "optimizer.npz"):
+        with np.load(path / filename, allow_pickle=False) as arrays:
+            assert any(key.startswith("fc1_weight") and arrays[key].shape == (8, 5) for key in arrays)
+
+
+def test_a_gluon_net_made_anew_takes_its_checkpoint(tmp_path):
+    def make():
+        net = mx.gluon.nn.HybridSequential()
+        net.add(mx.gluon.nn.Dense(4), mx.gluon.nn.BatchNorm(), mx.gluon.nn.Dense(3))
+        return session(net, loss=mx.gluon.loss.SoftmaxCELoss(), optimizer=mt.Adam(0.01), frozen="0.bias")
+
+    first, second = make(), make()
+    first.step(batch())
+    mt.Checkpoints(tmp_path, every=1).save(first)
+    mt.Checkpoints(tmp_path, every=1).restore(second)
+    assert [first.step(item).loss for item in batches(3)] == [second.step(item).loss for item in batches(3)]
+
+
+def test_a_flipped_bit_falls_back_to_the_checkpoint_before(unbroken, tmp_path, caplog):
+    def flip(name):
+        path = tmp_path / name / "params.npz"
+        content = bytearray(path.read_bytes())
+        content[200] ^= 0x40
+        path.write_bytes(content)
+
+    with pytest.raises(Crash):
+        resumable.run(tmp_path, crash_at(11))
+    flip("model-000000010")
+    trained, history = resumable.run(tmp_path)
+    assert "model-000000010" in caplog.text
+    assert_close(values(trained) | {"history": scores(history)}, unbroken, 0)
+    for name in names(tmp_path):
+        flip(name)
+    with pytest.raises(mt.FormatError, match="Every checkpoint .* is damaged"):
+        resumable.run(tmp_path)
+
+
+def with_relu():
+    return S.load_json(mlp().tojson().replace("tanh", "relu"))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (
+            lambda: session(mlp(hidden=9), optimizer=mt.SGD(0.1, 0.9)),
+            r"another model.*fc1_weight is \(8, 5\) but the net has \(9, 5\)",
+        ),
+        (lambda: session(with_relu(), optimizer=mt.SGD(0.1, 0.9)), "another model: at layer 'act' it has .*tanh.*relu"),
+        (lambda: session(optimizer=mt.Adam()), "optimizer SGD, but this one is Adam"),
+        (lambda: session(optimizer=mt.SGD(0.1)), "differ in: fc1_bias/state/momentum"),
+    ],
+)
+def test_a_checkpoint_of_something_else_is_refused_with_the_difference(other, message, tmp_path):
+    saved, target = session(optimizer=mt.SGD(0.1, 0.9)), other()
+    saved.step(batch())
+    mt.Checkpoints(tmp_path, every=1).save(saved)
+    before = values(target)
+    with pytest.raises(mt.FormatError, match=message):
+        mt.Checkpoints(tmp_path, every=1).restore(target)
+    assert_close(target, before, 0)
+    assert target.updates == 0
+
+
+def test_other_data_is_refused_in_the_middle_of_an_epoch(tmp_path):
+    with pytest.raises(Crash):
+        resumable.run(tmp_path, crash_at(3))
+    with pytest.raises(mt.FormatError, match="batch 2 of other data"):
+        resumable.run(tmp_path, data=mt.Dataset.from_arrays(*batch(26)).batch(5))
+
+
+def test_starting_over_beside_a_longer_run_is_refused(tmp_path):
+    resumable.run(tmp_path)
+    with pytest.raises(mt.InputError, match=r"model-000000021 is further on.*restore\(\)"):
+        mt.Checkpoints(tmp_path, every=1).save(session())
+
+
+def test_a_live_run_keeps_out_its_own_name_only(tmp_path):
+    def intrude(event):
+        if event.kind == "epoch":
+            mt.Checkpoints(tmp_path, every=1, name="critic").save(session())
+            with pytest.raises(mt.InputError, match="Another run"):
+                resumable.run(tmp_path)
+
+    resumable.run(tmp_path, [intrude], epochs=1)
+    assert names(tmp_path) == ["critic-000000000", "model-000000006", "model-000000007"]
+
+
+def test_the_best_checkpoint_outlives_pruning_and_resuming(tmp_path):
+    x, y = batch(8)
+    for epochs in (2, 4):  # Validation has other labels, so its loss only rises.
+        checkpoints = mt.Checkpoints(tmp_path, every=100, keep=1, best="loss")
+        history = mt.fit(
+            session(),
+            [(x, y * 0)] * 3,
+            epochs=epochs,
+            validation=[(x, y * 0 + 1)],
+            checkpoints=checkpoints,
+            progress=False,
+        )
+    assert names(tmp_path) == ["model-000000003", "model-000000012"]
+    best = session(params=mt.load_params(checkpoints.best_path))
+    assert best.evaluate([(x, y * 0 + 1)], mt.Loss())["loss"] == min(history["validation loss"])
+
+
+def test_a_stock_metrics_totals_survive(tmp_path):
+    def run(folder, callbacks=()):
+        checkpoints = folder and mt.Checkpoints(folder, every=2)
+        metrics = [mx.metric.F1(average="micro"), mx.metric.CrossEntropy()]
+        return mt.fit(
+            session(mlp(2)),
+            batches(5, classes=2),
+            epochs=1,
+            metrics=metrics,
+            checkpoints=checkpoints,
+            callbacks=callbacks,
+            progress=False,
+        )
+
+    with pytest.raises(Crash):
+        run(tmp_path, crash_at(3))
+    assert run(tmp_path)[0].scores == run(None)[0].scores
+
+
+def test_a_version_1_checkpoint_opens_whole(tmp_path):
+    """Every release must pass this. Never regenerate the fixture: add another for a new version."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    trained, history = resumable.run(tmp_path)
+    assert trained.updates == 21
+    with np.load(FIXTURE / "end.npz") as end:
+        # Adam turns another processor's rounding into whole steps for the bias that BatchNorm cancels.
+        stable = [name for name in trained.params if name not in ("fc1_bias", "bn_moving_mean")]
+        assert_close({name: trained.params[name] for name in stable}, {name: end[name] for name in stable}, 0.02)
+        np.testing.assert_array_equal(scores(history)[0], end["history"][0])
+        np.testing.assert_allclose(scores(history)[1:, :2], end["history"][1:, :2], atol=1e-3)

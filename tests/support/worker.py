@@ -1,0 +1,44 @@
+"""One worker of a distributed job. As a script: KINDS [FOLDER [UPDATE AT WHICH THE SECOND WORKER IS KILLED]]."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import mxnet as mx
+from nets import batch, mlp, session
+
+import mxtrain as mt
+
+
+def run(kind, kvstore=None, folder=None, fatal=0):
+    # Each worker draws other first values, and must take over the first one's.
+    rank = session(kvstore=kvstore).cluster.rank
+    trained = session(
+        mlp(norm=kind == "states"), optimizer=mt.SGD(0.1, 0.9, clip_global_norm=1), kvstore=kvstore, seed=rank
+    )
+    x, y = batch(16)
+    items = mt.Dataset.from_arrays(x, y)
+    data = items.shuffle(0).batch(5)  # The last batch has one row, so one worker has none.
+    if kind == "iterators":  # Each worker brings its own rows, and the first has one batch more.
+        shares = [[(0, 3), (5, 8), (10, 16)], [(3, 5), (8, 10)]][rank] if kvstore else [(0, 5), (5, 10), (10, 16)]
+        data = [(x[start:stop], y[start:stop]) for start, stop in shares]
+
+    def kill(event):
+        if rank and event.kind == "step" and event.updates == int(fatal):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    checkpoints = folder and mt.Checkpoints(folder, every=2)
+    metrics = [mt.Accuracy(), mx.metric.CrossEntropy()]
+    return trained, mt.fit(
+        trained, data, epochs=3, metrics=metrics, validation=items.batch(3), checkpoints=checkpoints, callbacks=[kill]
+    )
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[1].split(","):
+        trained, history = run(kind, "dist_sync", *sys.argv[2:])
+        mt.save_params(trained, f"{kind}{trained.cluster.rank}.npz")
+        epochs = [epoch.scores | {"samples": epoch.samples} for epoch in history]
+        Path(f"{kind}{trained.cluster.rank}.json").write_text(json.dumps(epochs))
