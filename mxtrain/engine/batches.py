@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import attrs
 import mxnet as mx
 import numpy as np
 
-from mxtrain.data import Dataset
 from mxtrain.engine.model import Model, bucket_of
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.shapes import Shape, Spec
@@ -156,47 +155,3 @@ def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
             f"Correct the data, or declare the input with Spec(shape, '{array.dtype}')."
         )
     return cast
-
-
-def check_source(source: Any) -> None:
-    """Refuse what is plainly not a series of batches."""
-    if isinstance(source, Dataset) and not source.batched:
-        raise InputError("The Dataset holds single items. Call .batch(size) on it.")
-    arrays = (
-        isinstance(source, tuple) and source and all(isinstance(item, np.ndarray | mx.nd.NDArray) for item in source)
-    )
-    if (
-        arrays
-        or isinstance(source, Mapping | mx.io.DataBatch | np.ndarray | mx.nd.NDArray | str)
-        or not _iterable(source)
-    ):
-        raise InputError(
-            f"Expected batches, but got a {type(source).__name__}. Pass a batched Dataset, a DataIter, a DataLoader "
-            "or a list of batches; put a single batch into a list."
-        )
-
-
-def epoch_of(source: Any, number: int = 0, start: int = 0, shard: tuple[int, int] = (0, 1)) -> Iterator[Any]:
-    """One pass over any source of batches, from position `start`. Only a Dataset is split among workers."""
-    check_source(source)
-    if isinstance(source, Dataset):
-        yield from source.epoch(number, start, shard=shard)
-        return
-    if isinstance(source, mx.io.MXDataIter):
-        # These fill their last batch with the next epoch's first rows, and one reset() goes on from after those.
-        for _ in range(2 if source.first_batch is None else 0):
-            source.reset()
-    elif isinstance(source, mx.io.DataIter):
-        source.reset()
-    for position, batch in enumerate(source):
-        if isinstance(batch, mx.io.DataBatch):
-            batch.provide_data = batch.provide_data or getattr(source, "provide_data", None)
-            batch.provide_label = batch.provide_label or getattr(source, "provide_label", None)
-            if getattr(source, "last_batch_handle", None) == "roll_over":
-                batch.pad = 0  # Its `pad` counts real rows, left over from the epoch before.
-        if position >= start:
-            yield batch
-
-
-def _iterable(source: Any) -> bool:
-    return hasattr(source, "__iter__") or hasattr(source, "__getitem__")

@@ -22,7 +22,7 @@ from mxtrain.graph.objective import Request
 from mxtrain.graph.shapes import tensor_dtypes, tensor_shapes
 from mxtrain.params import Arrays
 from mxtrain.runtime import private
-from mxtrain.runtime.cpu import vector_width
+from mxtrain.runtime.cpu import SingleThread, can_lower_threads, vector_width
 
 CACHE_SIZE = 32  # Executors kept for each context
 FUSED_CACHE_SIZE = 4  # Of those, the fused ones: each holds a copy of the weights
@@ -99,6 +99,17 @@ class Plan:
             if convolutions and name in device.params and context.device_type == "cpu"
         ]
 
+        self.single_thread = None
+        if (
+            self._training
+            and device.optimize
+            and context.device_type == "cpu"
+            and can_lower_threads()
+            and rewrites.is_tiny(graph, shapes)
+        ):
+            written = [device.params[name] for name in self.trained] + list(grads.values())
+            self.single_thread = SingleThread(device.turn, [array for _, array in self._inputs], written)
+
     def load(self, batch: Batch) -> None:
         for name, target in self._inputs:
             values = batch.arrays[name]
@@ -154,6 +165,7 @@ class Device:
         self.model, self.context, self.params = model, context, params
         self.optimize, self.rescaled = optimize, rescaled
         self.grads: Arrays = {}
+        self.turn = mx.nd.zeros(1, context)
         self.frozen: Collection[str] = ()
         self._plans: OrderedDict[Request, Plan] = OrderedDict()
         self._weights: list[bytes] = []  # What the fused executors were built from

@@ -115,7 +115,15 @@ class Pass:
         for watcher in self.watchers:
             watcher.before_pass(self.plans[0].objective.symbol, [plan.executor for plan in self.plans])
         for plan in self.plans:
+            if plan.single_thread:
+                plan.single_thread.begin()
             plan.forward()
+
+    def close(self) -> None:
+        """Call this after the update, or after a failure."""
+        for plan in self.plans:
+            if plan.single_thread:
+                plan.single_thread.end()
 
     def backward(self) -> None:
         for plan in self.plans:

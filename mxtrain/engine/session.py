@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import numbers
@@ -9,16 +10,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 
 from mxtrain.engine import scoring
 from mxtrain.engine.accumulator import Accumulator
-from mxtrain.engine.batches import Batch, epoch_of
+from mxtrain.engine.batches import Batch
 from mxtrain.engine.cluster import join
+from mxtrain.engine.finite import all_finite
 from mxtrain.engine.initializers import Initial, seed_operators, seeded
 from mxtrain.engine.model import BlockModel, Model, multipliers_by_name
 from mxtrain.engine.replicas import Pass, Replicas
 from mxtrain.engine.results import Predictions, StepResult, Values
+from mxtrain.engine.sources import epoch_of
 from mxtrain.engine.watch import Watcher
 from mxtrain.errors import ContextError, InputError
 from mxtrain.graph.objective import Mode, require_head
@@ -216,10 +218,11 @@ class Session:
             raise InputError("Every parameter is frozen, so there is nothing to train.")
         metrics = scoring.flatten(metrics)
         run = self._prepare("train", self._replicas.reader.read(batch, need_labels=True), _names(fetch))
-        values = self._differentiate(run, metrics, keep_states=update)
-        if update:
-            sums = run.plans[0].objective.gradient_sums
-            self._learn(run.plans[0].trained, None if sums else run.weight, run.batch.rows)
+        with contextlib.closing(run):
+            values = self._differentiate(run, metrics, keep_states=update)
+            if update:
+                sums = run.plans[0].objective.gradient_sums
+                self._learn(run.plans[0].trained, None if sums else run.weight, run.batch.rows)
         return run.result(values)
 
     def flush(self) -> None:
@@ -361,10 +364,11 @@ class Session:
 
     def _replay(self, batch: Batch, watcher: Watcher, states: Arrays) -> None:
         run = self._replicas.prepare("train", batch, (), [watcher])
-        self._start(run)
-        run.backward()
-        run.read()
-        run.reduce()
+        with contextlib.closing(run):
+            self._start(run)
+            run.backward()
+            run.read()
+            run.reduce()
         assign(self._model.params, states)
         mx.nd.waitall()
 
@@ -382,18 +386,3 @@ class Session:
                 watcher.before_update()
         grads = self._replicas.first.grads
         self.updater.update(self._model.params, {name: grads[name] for name in names})
-
-
-def all_finite(arrays: Sequence[Any]) -> bool:
-    """Whether NumPy arrays and NDArrays hold no NaN and no infinity, with one read from the device."""
-    groups: dict[Any, list[mx.nd.NDArray]] = {}
-    for array in arrays:
-        if isinstance(array, np.ndarray):
-            if not np.isfinite(array).all():
-                return False
-        elif np.dtype(array.dtype).kind == "f":
-            groups.setdefault(array.dtype, []).append(array)
-    # The operator takes up to 200 arrays of one dtype.
-    chunks = [group[start : start + 200] for group in groups.values() for start in range(0, len(group), 200)]
-    flags = [mx.nd.multi_all_finite(*chunk, num_arrays=len(chunk)) for chunk in chunks]
-    return not flags or bool(mx.nd.concat(*flags, dim=0).asnumpy().all())

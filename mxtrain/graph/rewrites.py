@@ -14,8 +14,12 @@ from mxtrain.graph.shapes import Shape
 # Below this many multiplications, padding's extra operators cost more than the vectorised kernel saves.
 MIN_WORK = 1_000_000
 # The most that padding may multiply a convolution's arithmetic by.
-MAX_GROWTH = 2.0
+MAX_GROWTH = 2.1
+# Below this many multiplications, handing work to a second thread costs more than it saves.
+TINY_WORK = 30_000_000
 
+# oneDNN sizes these kernels for the thread count at their first use, so that count must not change. Custom is Python.
+_THREADED = frozenset({"Convolution", "Deconvolution", "Pooling", "BatchNorm", "LRN", "RNN", "Custom"})
 _MONOTONE = frozenset({"relu", "tanh", "sigmoid", "softrelu", "softsign"})
 _STEADY = frozenset({"Cast", "L2Normalization", "Pad", "Reshape", "transpose"})
 
@@ -171,3 +175,14 @@ def prepare_fusion(graph: Graph, dtypes: Mapping[Tensor, np.dtype], params: Coll
         if node.op == "elemwise_add":  # Fusing a sum into a convolution mixes up inputs that the two share.
             node.op, node.options = "add_n", {"num_args": "2"}
     return True
+
+
+def is_tiny(graph: Graph, shapes: Mapping[Tensor, Shape]) -> bool:
+    """Whether a pass is too small to gain from a second thread, and safe to run on one."""
+    work = 10 * sum(map(math.prod, shapes.values()))
+    for node in graph.nodes():
+        if node.op in _THREADED or node.subgraphs:
+            return False
+        if node.op in ("FullyConnected", "dot", "batch_dot"):
+            work += math.prod(shapes[Tensor(node)]) * max(shapes[node.inputs[1]][-2:])
+    return work < TINY_WORK

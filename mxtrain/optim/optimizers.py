@@ -12,6 +12,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from mxtrain.errors import InputError
+from mxtrain.runtime import private
 
 State = dict[str, NDArray]
 
@@ -84,10 +85,10 @@ class SGD(Optimizer):
 
     def update(self, weight: NDArray, grad: NDArray, state: State, count: int, **common: float) -> None:
         if not self.momentum:
-            mx.nd.sgd_update(weight, grad, out=weight, **common)
+            private.update("sgd_update", weight, grad, **common)
         else:
-            operator = mx.nd.nag_mom_update if self.nesterov else mx.nd.sgd_mom_update
-            operator(weight, grad, state["momentum"], out=weight, momentum=self.momentum, **common)
+            operator = "nag_mom_update" if self.nesterov else "sgd_mom_update"
+            private.update(operator, weight, grad, state["momentum"], momentum=self.momentum, **common)
 
 
 @attrs.frozen
@@ -106,7 +107,7 @@ class Adam(Optimizer):
     def update(self, weight: NDArray, grad: NDArray, state: State, count: int, *, lr: float, **common: float) -> None:
         lr *= math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count)
         settings = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon, **common}
-        mx.nd.adam_update(weight, grad, state["mean"], state["variance"], out=weight, lr=lr, **settings)
+        private.update("adam_update", weight, grad, state["mean"], state["variance"], lr=lr, **settings)
 
 
 @attrs.frozen
@@ -140,6 +141,6 @@ class RMSProp(Optimizer):
     def update(self, weight: NDArray, grad: NDArray, state: State, count: int, **common: float) -> None:
         common |= {"gamma1": self.gamma1, "epsilon": self.epsilon}
         if self.centered:
-            mx.nd.rmspropalex_update(weight, grad, *state.values(), out=weight, gamma2=self.gamma2, **common)
+            private.update("rmspropalex_update", weight, grad, *state.values(), gamma2=self.gamma2, **common)
         else:
-            mx.nd.rmsprop_update(weight, grad, state["square"], out=weight, **common)
+            private.update("rmsprop_update", weight, grad, state["square"], **common)

@@ -6,11 +6,14 @@ import numbers
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import NDArray
 
 from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.schedules import as_schedule
 from mxtrain.runtime import private
+
+_FLUSH_EVERY, _NEGLIGIBLE = 64, 1e-25
 
 
 class OwnRule:
@@ -44,6 +47,11 @@ class OwnRule:
         rescale: float,
     ) -> None:
         self.optimizer.update(weight, grad, state, count, lr=lr, wd=wd, rescale_grad=rescale, **self._clip)
+        if count % _FLUSH_EVERY == 0 and weight.dtype == np.float32:
+            # With no gradient, as behind a dead ReLU, a running mean decays into denormal numbers and stays there,
+            # and a CPU computes on those several times more slowly.
+            for slot in state.keys() - {"variance"}:
+                state[slot] *= state[slot].abs() > _NEGLIGIBLE
 
 
 class StockRule:

@@ -1,11 +1,20 @@
-"""What this processor means for oneDNN's kernels."""
+"""Fitting MXNet to this processor: its vector width, and one thread for the steps of a tiny net."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
+import mxnet as mx
+from mxnet.base import _LIB, c_handle_array, check_call
 from mxnet.runtime import Features
+
+from mxtrain.runtime.threads import default_threads
+
+_NEVER_SKIPPED = ctypes.byref(ctypes.c_int(7))  # FnProperty::kNoSkip: it runs even after a failed operator.
 
 
 @functools.cache
@@ -18,3 +27,45 @@ def vector_width() -> int:
     if not Features().is_enabled("MKLDNN"):
         return 0
     return 16 if "avx512f" in flags else 8 if "avx2" in flags else 0
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+def _set_threads(_: int, count: int) -> None:
+    _LIB.omp_set_num_threads(count)
+
+
+@functools.cache
+def can_lower_threads() -> bool:
+    """Whether the thread count is mxtrain's own choice, and one engine thread runs all of a context's operators."""
+    if (default_threads() or 1) == 1 or "MXNET_CPU_WORKER_NTHREADS" in os.environ:
+        return False
+    # A fork waits for the engine while it holds Python's lock, which _set_threads needs.
+    os.register_at_fork(before=_LIB.MXNDArrayWaitAll)
+    return hasattr(_LIB, "omp_set_num_threads")
+
+
+class SingleThread:
+    """Runs a stretch of a CPU context's work on one thread, and leaves the count for all other work as it was.
+
+    OpenMP keeps the count for each thread, so the change is queued like an operator, for the engine's own thread.
+    The stretch begins with the readers of `inputs`, and ends with the writers of `results`.
+    """
+
+    def __init__(self, turn: mx.nd.NDArray, inputs: Sequence[mx.nd.NDArray], results: Sequence[mx.nd.NDArray]) -> None:
+        """All stretches on a context write to `turn`, which keeps them in order."""
+        context = (ctypes.c_int * 2)(turn.context.device_typeid, turn.context.device_id)
+
+        def call(
+            count: int | None, reads: Sequence[mx.nd.NDArray], writes: Sequence[mx.nd.NDArray]
+        ) -> tuple[object, ...]:
+            arrays = c_handle_array(reads), len(reads), c_handle_array(writes), len(writes)
+            return _set_threads, ctypes.c_void_p(count), None, context, *arrays, _NEVER_SKIPPED, 0, b"SetThreads"
+
+        self._alive = turn, inputs, results
+        self._begin, self._end = call(1, [], [turn, *inputs]), call(default_threads(), results, [turn])
+
+    def begin(self) -> None:
+        check_call(_LIB.MXEnginePushSyncND(*self._begin))
+
+    def end(self) -> None:
+        check_call(_LIB.MXEnginePushSyncND(*self._end))

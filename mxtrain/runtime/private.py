@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, check_call
+from mxnet.base import _LIB, c_str_array, check_call
 
 _BACKEND = "MXNET_SUBGRAPH_BACKEND"
 _binding = threading.RLock()
@@ -109,3 +110,18 @@ def forward(executor: mx.executor.Executor, training: bool) -> None:
 def backward(executor: mx.executor.Executor) -> None:
     """`executor.backward()` for a graph that ends in loss heads."""
     check_call(_LIB.MXExecutorBackwardEx(executor.handle, ctypes.c_uint(0), None, ctypes.c_int(1)))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _marshalled(operator: str, **options: float) -> tuple[object, ...]:
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(operator.encode(), ctypes.byref(handle)))
+    return handle, len(options), c_str_array(list(options)), c_str_array([str(value) for value in options.values()])
+
+
+def update(operator: str, weight: mx.nd.NDArray, *others: mx.nd.NDArray, **options: float) -> None:
+    """`mx.nd.OPERATOR(weight, *others, out=weight, **options)`, with less work in Python."""
+    handle, *settings = _marshalled(operator, **options)
+    inputs = (ctypes.c_void_p * (len(others) + 1))(weight.handle, *[array.handle for array in others])
+    outputs = ctypes.byref(ctypes.c_int(1)), ctypes.byref(ctypes.pointer(weight.handle))
+    check_call(_LIB.MXImperativeInvoke(handle, len(inputs), inputs, *outputs, *settings))

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
-import mxnet as mx
 
 from mxtrain.data.items import whole
 from mxtrain.engine import scoring
-from mxtrain.engine.batches import check_source, epoch_of
 from mxtrain.engine.results import StepResult
 from mxtrain.engine.session import Session
+from mxtrain.engine.sources import batch_count, check_source, epoch_of
 from mxtrain.errors import InputError
 from mxtrain.metrics import Loss
 from mxtrain.storage.checkpoints import Checkpoints
@@ -110,16 +109,6 @@ def _say_where(error: Exception, place: str) -> None:
         logger.error("%s: %s", type(error).__name__, note)
 
 
-def _length(data: Any) -> int | None:
-    if isinstance(data, mx.io.NDArrayIter):
-        return (
-            -(-data.num_data // data.batch_size)
-            if data.last_batch_handle == "pad"
-            else data.num_data // data.batch_size
-        )
-    return len(data) if isinstance(data, Sized) else None
-
-
 @attrs.define
 class _Run:
     session: Session
@@ -181,7 +170,7 @@ class _Run:
         for metric in position.metrics if not position.batch else ():
             metric.reset()
         batches = self.batches()
-        self.progress.start(number, self.epochs, position.batch, _length(position.data))
+        self.progress.start(number, self.epochs, position.batch, batch_count(position.data))
         self.emit("start", number)
         while True:
             # Workers agree on both: a signal may have reached only one, and their iterators may differ in length.

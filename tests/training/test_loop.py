@@ -63,6 +63,17 @@ def test_image_record_iter_has_its_pad_honoured(tmp_path):
     assert [epoch.samples for epoch in history] == [13] * 3
 
 
+@pytest.mark.parametrize("round_batch", [True, False])
+def test_a_built_in_iterator_gives_every_row_once_in_every_epoch(round_batch, tmp_path):
+    np.savetxt(tmp_path / "rows.csv", np.repeat(np.arange(7), 5).reshape(7, 5), delimiter=",")
+    rows = mx.io.CSVIter(data_csv=str(tmp_path / "rows.csv"), data_shape=(5,), batch_size=4, round_batch=round_batch)
+    events = []
+    fit(session(), rows, epochs=6, fetch="data", callbacks=[events.append])
+    for epoch in range(1, 7):
+        seen = [event.fetched["data"][:, 0] for event in events if event.kind == "step" and event.epoch == epoch]
+        assert ([len(part) for part in seen], sorted(np.concatenate(seen))) == ([4, 3], list(range(7)))
+
+
 def test_a_second_fit_goes_on_with_the_next_order():
     once, twice = session(), session()
     fit(once, DATA.shuffle(1).batch(4))
