@@ -60,10 +60,8 @@ def main():
         for title in entries:
             times = [results[title]["ms"] for results in rounds]
             middle, memory = statistics.median(times), statistics.median(results[title]["mib"] for results in rounds)
-            print(
-                f"| {case} | {title} | {middle:.3g} | {min(times):.3g}–{max(times):.3g} | {middle / ours:.2f} | {memory:.0f} |",
-                flush=True,
-            )
+            cells = f"{middle:.3g}", f"{min(times):.3g}–{max(times):.3g}", f"{middle / ours:.2f}", f"{memory:.0f}"
+            print("|", " | ".join([case, title, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

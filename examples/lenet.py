@@ -7,6 +7,7 @@ import mxnet as mx
 
 import mxtrain as mt
 from mxtrain import layers as L
+from mxtrain.monitor import table
 
 
 def lenet():
@@ -53,6 +54,11 @@ def main():
     monitor = None
     if args.monitor is not None or args.report:
         monitor = mt.Monitor(10 if args.monitor is None else args.monitor)
+
+    def show(event):
+        if event.kind == "step" and monitor.records and monitor.records[0].step == event.updates:
+            print(table(monitor.records))
+
     try:
         mt.fit(
             session,
@@ -61,6 +67,7 @@ def main():
             metrics=[mt.Accuracy()],
             validation=test.batch(args.batch_size),
             monitor=monitor,
+            callbacks=[show] if args.monitor else [],
             checkpoints=mt.Checkpoints(args.checkpoints, every=20) if args.checkpoints else None,
         )
     finally:

@@ -67,9 +67,9 @@ def named_arrays(source: Any, tagged: bool = False) -> Arrays:
         if tagged and source.block is not None:
             return named_arrays(source.block, tagged)
         return _tag(source.params, source.symbol.list_auxiliary_states(), tagged)
+    if isinstance(source, mx.executor.Executor | mx.mod.BaseModule):
+        mx.nd.waitall()  # Reading a running statistic does not wait for the backward pass that writes it.
     if isinstance(source, mx.executor.Executor):
-        if source.aux_arrays:
-            mx.nd.waitall()  # Reading a running statistic does not wait for the backward pass that writes it.
         inputs = executor_inputs(source)
         arguments = {name: array for name, array in source.arg_dict.items() if name not in inputs}
         return _tag(arguments | source.aux_dict, source.aux_dict, tagged)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import attrs
 import mxnet as mx
@@ -13,7 +13,7 @@ from mxtrain.engine.model import Model, bucket_of
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.shapes import Shape, Spec
 
-Array = np.ndarray | mx.nd.NDArray
+Array: TypeAlias = np.ndarray | mx.nd.NDArray
 
 
 @attrs.define
@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, model: Model) -> None:
         self._inputs, self._labels = list(model.inputs), list(model.labels)
         self._specs = model.inputs | model.labels
-        self._params: Collection[str] = model.shapes.keys()
+        self._params = model.shapes.keys()
         self._bucketed = model.net.bucketed
         self._first = first = model.inputs[self._inputs[0]]
         # The arrays that have one entry for each row. Others, such as a table of anchors, go whole to every device.

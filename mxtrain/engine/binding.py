@@ -77,7 +77,7 @@ def bind(
     inputs = [name for name in all_shapes if name in specs or name in labels]
     param_shapes = {name: shape for name, shape in all_shapes.items() if name not in inputs}
     with seeded(seed):
-        arrays = Initial(params, initializers, default_initializer).arrays(
+        arrays = Initial(params, initializers or {}, default_initializer).arrays(
             symbol, param_shapes, dtypes, inputs, context
         )
     arrays |= {name: mx.nd.zeros(all_shapes[name], context, dtypes[name]) for name in inputs}

@@ -218,7 +218,7 @@ class Device:
         """Compare the weights, byte for byte, with what they were at the last call. Nothing else sees every write."""
         views = [private.host_view(array) for array in self.params.values()]
         if len(views) == len(self._weights) and all(
-            old.startswith(new) for old, new in zip(self._weights, views, strict=True)
+            old.startswith(new.data) for old, new in zip(self._weights, views, strict=True)
         ):
             return True
         self._weights.clear()

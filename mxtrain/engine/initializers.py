@@ -44,7 +44,7 @@ class Initial:
     """Where first values come from, in order: `params`, `by_name`, a variable's own `init`, `default`."""
 
     params: Any = None
-    by_name: Mapping[str, Any] = attrs.field(default=None, converter=lambda value: dict(value or {}))
+    by_name: Mapping[str, Any] = attrs.field(factory=dict)
     default: Any = None
 
     def given(

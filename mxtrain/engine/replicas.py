@@ -133,7 +133,9 @@ class Pass:
         """Wait for the forward pass, and return its results."""
         on_device = reduces_on_device(self.replicas.first.context)
         self._values = [plan.read(on_device) for plan in self.plans]
-        totals = [to_numpy(values["totals", 0]).tolist() if ("totals", 0) in values else [] for values in self._values]
+        totals: list[Any] = [
+            to_numpy(values["totals", 0]).tolist() if ("totals", 0) in values else [] for values in self._values
+        ]
         self._weights = [own[1] if own[1:] else part.rows for own, part in zip(totals, self.parts, strict=True)]
         self.weight = sum(self._weights)
         if totals[0]:

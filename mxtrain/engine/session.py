@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import mxnet as mx
 
 from mxtrain.engine import scoring
 from mxtrain.engine.accumulator import Accumulator
 from mxtrain.engine.batches import Batch
-from mxtrain.engine.cluster import join
-from mxtrain.engine.finite import all_finite
-from mxtrain.engine.initializers import Initial, seed_operators, seeded
+from mxtrain.engine.cluster import Cluster, join
+from mxtrain.engine.initializers import Initial, seeded
 from mxtrain.engine.model import BlockModel, Model, multipliers_by_name
 from mxtrain.engine.replicas import Pass, Replicas
-from mxtrain.engine.results import Predictions, StepResult, Values
+from mxtrain.engine.results import Predictions, StepResult
 from mxtrain.engine.sources import epoch_of
+from mxtrain.engine.stepping import differentiate
 from mxtrain.engine.watch import Watcher
 from mxtrain.errors import ContextError, InputError
 from mxtrain.graph.objective import Mode, require_head
@@ -33,7 +32,7 @@ from mxtrain.runtime.contexts import resolve_context
 
 logger = logging.getLogger(__name__)
 
-Contexts = mx.Context | str | Sequence[mx.Context | str]
+Contexts: TypeAlias = mx.Context | str | Sequence[mx.Context | str]
 
 
 class _Params(dict[str, mx.nd.NDArray]):
@@ -87,10 +86,10 @@ class Session:
     ) -> None:
         if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
             raise InputError(f"accumulate must be a whole number of 1 or more; got {accumulate!r}.")
-        self._contexts = _resolve(context)
-        self._updater = None if optimizer is None else Updater(optimizer)
-        self._rescaled = self._updater is not None and self._updater.rescale_grad is not None
-        initial = Initial(params, initializers, default_initializer)
+        self._contexts: list[mx.Context] = _resolve(context)
+        self._updater: Updater | None = None if optimizer is None else Updater(optimizer)
+        self._rescaled: bool = self._updater is not None and self._updater.rescale_grad is not None
+        initial = Initial(params, initializers or {}, default_initializer)
         with seeded(seed):
             if isinstance(net, mx.gluon.Block):
                 self._model: Model = BlockModel(net, inputs, labels, loss, not self._rescaled, initial, self.context)
@@ -106,12 +105,12 @@ class Session:
         self.watchers: list[Watcher] = []
         self._optimize, self._accumulate = optimize, accumulate
         self._multipliers = multipliers_by_name(self._model, lr_mult), multipliers_by_name(self._model, wd_mult)
-        self._frozen = self._model.select(frozen)
+        self._frozen: list[str] = self._model.select(frozen)
         self._connect()
         self._read_multipliers()
-        self.cluster = join(kvstore)
+        self.cluster: Cluster = join(kvstore)
         self.cluster.broadcast(self._model.params)
-        self._accumulator = Accumulator(self.cluster)
+        self._accumulator: Accumulator = Accumulator(self.cluster)
 
     @property
     def symbol(self) -> mx.sym.Symbol:
@@ -219,7 +218,7 @@ class Session:
         metrics = scoring.flatten(metrics)
         run = self._prepare("train", self._replicas.reader.read(batch, need_labels=True), _names(fetch))
         with contextlib.closing(run):
-            values = self._differentiate(run, metrics, keep_states=update)
+            values = differentiate(run, metrics, self.watchers, self._seed(run), keep_states=update)
             if update:
                 sums = run.plans[0].objective.gradient_sums
                 self._learn(run.plans[0].trained, None if sums else run.weight, run.batch.rows)
@@ -322,55 +321,10 @@ class Session:
     def _prepare(self, mode: Mode, batch: Batch, fetch: tuple[str, ...]) -> Pass:
         return self._replicas.prepare(mode, batch, fetch, [watcher for watcher in self.watchers if watcher.sampling])
 
-    def _start(self, run: Pass) -> None:
-        if run.plans[0].random or (self._updater and isinstance(self._updater.optimizer, mx.optimizer.SGLD)):
-            seed_operators(self.seed, self.updates, self.pending, self.cluster.rank + 1)
-        run.forward()
-
-    def _differentiate(self, run: Pass, metrics: list[mx.metric.EvalMetric], keep_states: bool) -> Values:
-        """Run forward and backward, and score. If that fails, the running statistics are as they were."""
-        checker = next((watcher for watcher in self.watchers if watcher.check_finite), None)
-        params, auxiliary = self._model.params, self._model.auxiliary
-        risky = checker is not None or run.plans[0].custom
-        saved = {name: params[name].copy() for name in auxiliary} if risky or not keep_states else {}
-        # The backward pass changes running statistics. Without a copy of them, it waits until the metrics agree.
-        waits = bool(auxiliary) and not saved
-        try:
-            self._start(run)
-            if not waits:
-                run.backward()
-            values = run.read()
-            if waits:
-                scoring.score(metrics, run, values)
-                run.backward()
-            values |= run.reduce()
-            if risky and not self._is_finite(run, values) and checker:
-                assign(params, saved)
-                raise checker.explain(lambda watcher: self._replay(run.batch, watcher, saved))
-            if not waits:
-                scoring.score(metrics, run, values)
-        except BaseException:
-            assign(params, saved)
-            raise
-        if not keep_states:
-            assign(params, saved)
-        return values
-
-    def _is_finite(self, run: Pass, values: Values) -> bool:
-        """Wait for the gradients, which also brings out a CustomOp's errors, and check them in one go."""
-        arrays = [self._replicas.first.grads[name] for name in run.plans[0].trained]
-        arrays += [self._model.params[name] for name in self._model.auxiliary]
-        return math.isfinite(run.loss or 0) and all_finite(arrays + list(values.values()))
-
-    def _replay(self, batch: Batch, watcher: Watcher, states: Arrays) -> None:
-        run = self._replicas.prepare("train", batch, (), [watcher])
-        with contextlib.closing(run):
-            self._start(run)
-            run.backward()
-            run.read()
-            run.reduce()
-        assign(self._model.params, states)
-        mx.nd.waitall()
+    def _seed(self, run: Pass) -> tuple[int, ...] | None:
+        """What this step's random numbers are a function of. None if it draws none, since seeding takes time."""
+        noisy = self._updater is not None and isinstance(self._updater.optimizer, mx.optimizer.SGLD)
+        return (self.seed, self.updates, self.pending, self.cluster.rank + 1) if run.plans[0].random or noisy else None
 
     def _learn(self, names: list[str], weight: float | None, rows: int) -> None:
         if self._accumulate == 1 and self.cluster.size == 1:

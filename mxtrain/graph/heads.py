@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -83,7 +82,8 @@ def _log(tensor: Tensor) -> Tensor:
     return op("log", op("_plus_scalar", op("Cast", tensor, dtype="float32"), scalar=_TINY))
 
 
-class HeadLoss(NamedTuple):
+@attrs.frozen
+class HeadLoss:
     """A head's gradient is that of `value * factor / count`, times its `grad_scale`."""
 
     value: Tensor | None  # None where the formula is not known
@@ -176,6 +176,7 @@ class IndexRule:
 def index_rules(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[IndexRule]:
     """The rules for those `inputs` that reach a layer as class labels or ids."""
     rules = []
+    allowed: float | None
     readers = graph.consumers()
     for node in graph.nodes():
         if node.op == "Embedding":

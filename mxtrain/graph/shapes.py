@@ -29,11 +29,15 @@ def as_shape(name: str, value: Any) -> Shape:
     return shape
 
 
+def _spec_shape(value: Any) -> Shape:
+    return () if isinstance(value, tuple) and not value else as_shape("a Spec", value)  # () is not known yet.
+
+
 @attrs.frozen
 class Spec:
     """An input's example shape, its dtype (by default the graph's, or float32) and its batch axis."""
 
-    shape: Shape = attrs.field(converter=lambda value: value if value == () else as_shape("a Spec", value))
+    shape: Shape = attrs.field(converter=_spec_shape)
     dtype: Any = attrs.field(default=None, converter=attrs.converters.optional(np.dtype))
     batch_axis: int = attrs.field(default=0, kw_only=True)
 

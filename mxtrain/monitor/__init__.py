@@ -2,6 +2,6 @@
 
 from mxtrain.monitor.checks import CHECKS
 from mxtrain.monitor.monitor import Monitor
-from mxtrain.monitor.records import Finding, Record, Stats
+from mxtrain.monitor.records import Finding, Record, Stats, table
 
-__all__ = ["CHECKS", "Finding", "Monitor", "Record", "Stats"]
+__all__ = ["CHECKS", "Finding", "Monitor", "Record", "Stats", "table"]

@@ -36,7 +36,11 @@ def _number(default: float | None, **limits: Any) -> Any:
 
 
 def _rate(default: float) -> Any:
-    return attrs.field(default=default, validator=lambda _, __, value: callable(value) or check_number("lr", value))
+    def check(_: object, attribute: attrs.Attribute[Any], value: Any) -> None:
+        if not callable(value):
+            check_number(attribute.name, value)
+
+    return attrs.field(default=default, validator=check)
 
 
 @attrs.frozen

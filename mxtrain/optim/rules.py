@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -14,6 +14,17 @@ from mxtrain.optim.schedules import as_schedule
 from mxtrain.runtime import private
 
 _FLUSH_EVERY, _NEGLIGIBLE = 64, 1e-25
+
+
+class Turn(NamedTuple):
+    """One parameter's part in an update."""
+
+    name: str
+    number: int  # Of this parameter's updates, from 1
+    done: int  # The Updater's updates so far
+    lr: float
+    wd: float
+    rescale: float
 
 
 class OwnRule:
@@ -34,20 +45,11 @@ class OwnRule:
     def init(self, name: str, weight: NDArray) -> Any:
         return self.optimizer.init(weight)
 
-    def update(
-        self,
-        name: str,
-        weight: NDArray,
-        grad: NDArray,
-        state: Any,
-        count: int,
-        done: int,
-        lr: float,
-        wd: float,
-        rescale: float,
-    ) -> None:
-        self.optimizer.update(weight, grad, state, count, lr=lr, wd=wd, rescale_grad=rescale, **self._clip)
-        if count % _FLUSH_EVERY == 0 and weight.dtype == np.float32:
+    def update(self, weight: NDArray, grad: NDArray, state: Any, turn: Turn) -> None:
+        self.optimizer.update(
+            weight, grad, state, turn.number, lr=turn.lr, wd=turn.wd, rescale_grad=turn.rescale, **self._clip
+        )
+        if turn.number % _FLUSH_EVERY == 0 and weight.dtype == np.float32:
             # With no gradient, as behind a dead ReLU, a running mean decays into denormal numbers and stays there,
             # and a CPU computes on those several times more slowly.
             for slot in state.keys() - {"variance"}:
@@ -81,34 +83,23 @@ class StockRule:
     def init(self, name: str, weight: NDArray) -> Any:
         return self.optimizer.create_state(name, weight)
 
-    def update(
-        self,
-        name: str,
-        weight: NDArray,
-        grad: NDArray,
-        state: Any,
-        count: int,
-        done: int,
-        lr: float,
-        wd: float,
-        rescale: float,
-    ) -> None:
+    def update(self, weight: NDArray, grad: NDArray, state: Any, turn: Turn) -> None:
         own = vars(self.optimizer)
-        lent = {
-            "lr": lr,
-            "wd": wd,
-            "rescale_grad": rescale,
+        lent: dict[str, Any] = {
+            "lr": turn.lr,
+            "wd": turn.wd,
+            "rescale_grad": turn.rescale,
             "lr_scheduler": None,
             "lr_mult": {},
             "wd_mult": {},
             "param_dict": {},
         }
         kept = {key: own[key] for key in lent}
-        own.update(lent, num_update=self.first_update + done, **self.scalars)
+        own.update(lent, num_update=self.first_update + turn.done, **self.scalars)
         before = dict(own)
         try:
-            with private.counting_from(self.optimizer, name, self.first_update + count - 1):
-                self.optimizer.update(name, weight, grad, state)
+            with private.counting_from(self.optimizer, turn.name, self.first_update + turn.number - 1):
+                self.optimizer.update(turn.name, weight, grad, state)
         finally:
             for key, value in own.items():
                 if (

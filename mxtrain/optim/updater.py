@@ -11,7 +11,7 @@ from mxnet.ndarray import NDArray
 
 from mxtrain.errors import FormatError, InputError, ShapeError, listed, unknown_name
 from mxtrain.optim.optimizers import Optimizer, check_number
-from mxtrain.optim.rules import OwnRule, StockRule
+from mxtrain.optim.rules import OwnRule, StockRule, Turn
 from mxtrain.runtime.contexts import resolve_context
 
 
@@ -104,14 +104,15 @@ class Updater:
             wd = rule.wd and rule.wd * rule.wd_mult.get(
                 name, self.wd_mult.get(name, not name.endswith(("bias", "beta")))
             )
+            turn = Turn(name, count, self.updates, lr, wd, rescale)
             master = state.get("master")
             if master is not None:
                 # A value that is no longer the master's, rounded, was set from outside.
                 mx.nd.where(master.astype("float16") == weight, master, weight.astype("float32"), out=master)
-                rule.update(name, master, grad.astype("float32"), state["state"], count, self.updates, lr, wd, rescale)
+                rule.update(master, grad.astype("float32"), state["state"], turn)
                 mx.nd.cast(master, dtype="float16", out=weight)
             else:
-                rule.update(name, weight, grad, state["state"], count, self.updates, lr, wd, rescale)
+                rule.update(weight, grad, state["state"], turn)
         self.updates += 1
 
     def _check(self, name: str, weights: Mapping[str, NDArray], grad: NDArray) -> None:

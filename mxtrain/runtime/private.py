@@ -50,7 +50,7 @@ def finish_initialization(parameter: mx.gluon.Parameter) -> None:
 
 
 def holds(parameter: mx.gluon.Parameter, array: mx.nd.NDArray) -> bool:
-    """Whether `array` is the Parameter's one and only value. Setting `grad_req` puts a new object on the same memory."""
+    """Whether `array` is the Parameter's one and only value. Setting `grad_req` wraps the same memory anew."""
     if parameter._data is None or len(parameter._data) != 1:
         return False
     own = parameter._data[0]

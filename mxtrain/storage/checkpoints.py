@@ -109,7 +109,9 @@ class Checkpoints:
         arrays, optimizer = session.updater.state() if session.has_optimizer else ({}, None)
         values = {key: value for key, value in (extra or {}).items() if not isinstance(value, np.ndarray)}
         arrays |= {_EXTRA + key: as_ndarray(value) for key, value in (extra or {}).items() if key not in values}
-        best = {"metric": self.best, "score": score, "updates": session.updates} if self.improves(score) else self._best
+        best: Any = (
+            {"metric": self.best, "score": score, "updates": session.updates} if self.improves(score) else self._best
+        )
         state = {
             "layers": None if session.bucketed else _layers(session),
             "optimizer": optimizer,

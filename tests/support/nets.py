@@ -72,6 +72,7 @@ def module_after(net, start, data, optimizer, inputs=("data",), labels=("softmax
         fields = [mx.nd.array(array) for array in item]
         module.forward_backward(mx.io.DataBatch(fields[: len(inputs)], fields[len(inputs) :]))
         module.update()
+    mx.nd.waitall()  # get_params does not wait for the running statistics.
     arguments, auxiliary = module.get_params()
     return values(arguments | auxiliary)
 
