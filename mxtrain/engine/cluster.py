@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import numbers
 import os
@@ -11,10 +12,12 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from mxtrain.errors import InputError, listed
+from mxtrain.errors import InputError, MXTrainError, listed
 from mxtrain.params import Arrays, assign
 
 _VARIABLES = ("DMLC_ROLE", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "DMLC_NUM_SERVER", "DMLC_NUM_WORKER")
+_TOTALS = ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst")
+_ROLL_CALL = 32  # The numbers in the message that opens each exchange: who is leaving, what is meant, and a short list
 
 
 class Cluster:
@@ -25,8 +28,9 @@ class Cluster:
         self._keys: dict[tuple[int, Any], int] = {}
         self.rank: int = store.rank if store else 0
         self.size: int = store.num_workers if store else 1
+        self._broken = False
 
-    def sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
+    def _sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
         """The sum over workers of a flat array."""
         if self._store is None or self.size == 1:
             return values
@@ -40,30 +44,49 @@ class Cluster:
         return total
 
     def sum_numbers(self, values: Sequence[float]) -> list[float]:
-        if self.size == 1 or not values:
+        """The sums of a few numbers. A worker that has left, or is at another point of the script, is noticed here."""
+        if self.size == 1:
             return list(values)
-        return self.sum(mx.nd.array(np.array(values, np.float64), dtype="float64")).asnumpy().tolist()
+        short = list(values) if len(values) <= _ROLL_CALL - 2 else []
+        leaving, length, *sums = self._sum_floats([0, len(values), *short], _ROLL_CALL)
+        if leaving or length != len(values) * self.size:
+            self._broken = True
+            raise MXTrainError(
+                f"Another worker {'has reached its end' if leaving else 'is at another call'} while worker {self.rank} "
+                "waits for it. All workers must make the same calls; to score on one alone, use evaluate(local=True)."
+            )
+        return sums[: len(values)] if len(short) == len(values) else self._sum_floats(values, len(values))
+
+    def _sum_floats(self, values: Sequence[float], length: int) -> list[float]:
+        padded = np.pad(np.array(values, np.float64), (0, length - len(values)))
+        return self._sum(mx.nd.array(padded, dtype="float64")).asnumpy().tolist()
+
+    def leave(self) -> None:
+        """Answer the others' next roll call, so that one who still waits for this worker fails instead of hanging."""
+        if not self._broken:
+            self._sum_floats([1], _ROLL_CALL)
 
     def sum_arrays(self, arrays: Sequence[mx.nd.NDArray]) -> list[mx.nd.NDArray]:
         """The sums of several arrays, sent as one."""
         dtype = np.result_type(np.float32, *{array.dtype for array in arrays})
-        total = self.sum(mx.nd.concat(*(array.astype(dtype, copy=False).reshape((-1,)) for array in arrays), dim=0))
+        total = self._sum(mx.nd.concat(*(array.astype(dtype, copy=False).reshape((-1,)) for array in arrays), dim=0))
         ends = np.cumsum([array.size for array in arrays]).tolist()
         return [total[end - array.size : end].reshape(array.shape) for array, end in zip(arrays, ends, strict=True)]
 
     def broadcast(self, arrays: Arrays) -> None:
         """Give every worker the values of the first."""
         if self.size > 1 and arrays:
+            self.sum_numbers([])
             own = [array if self.rank == 0 else mx.nd.zeros_like(array) for array in arrays.values()]
             assign(arrays, dict(zip(arrays, self.sum_arrays(own), strict=True)))
 
     def sum_metrics(self, metrics: Sequence[mx.metric.EvalMetric]) -> None:
         """Replace each metric's totals by their sums over workers."""
         for metric in metrics if self.size > 1 else ():
-            for field in ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst"):
-                own = getattr(metric, field, 0)
-                total = self.sum_numbers(np.ravel(own).tolist())
-                setattr(metric, field, total[0] if isinstance(own, numbers.Real) else total)
+            own = {field: value for field, value in vars(metric).items() if field in _TOTALS}
+            sums = iter(self.sum_numbers([number for value in own.values() for number in np.ravel(value).tolist()]))
+            for field, value in own.items():
+                setattr(metric, field, next(sums) if isinstance(value, numbers.Real) else [next(sums) for _ in value])
 
 
 def join(kvstore: str | None) -> Cluster:
@@ -82,4 +105,6 @@ def join(kvstore: str | None) -> Cluster:
 
 @functools.cache  # A process can join a job only once.
 def _connection() -> Cluster:
-    return Cluster(mx.kv.create("dist_sync"))
+    cluster = Cluster(mx.kv.create("dist_sync"))
+    atexit.register(cluster.leave)
+    return cluster

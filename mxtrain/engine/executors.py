@@ -22,9 +22,10 @@ from mxtrain.graph.objective import Request
 from mxtrain.graph.shapes import tensor_dtypes, tensor_shapes
 from mxtrain.params import Arrays
 from mxtrain.runtime import private
-from mxtrain.runtime.cpu import SingleThread, can_lower_threads, vector_width
+from mxtrain.runtime.cpu import SingleThread, can_lower_threads, release_memory, vector_width
 
 CACHE_SIZE = 32  # Executors kept for each context
+CACHE_BYTES = 256 << 20  # Fewer are kept, but at least four, if what they can't share takes more than this
 FUSED_CACHE_SIZE = 4  # Of those, the fused ones: each holds a copy of the weights
 
 _RANDOM = ("Dropout", "Custom", "_random", "_sample", "_shuffle", "_image_random")
@@ -99,6 +100,13 @@ class Plan:
             if convolutions and name in device.params and context.device_type == "cpu"
         ]
 
+        # oneDNN's RNN has a workspace of its own, of about 80 numbers for each one that a layer puts out.
+        workspaces = [
+            80 * math.prod(shapes.get(Tensor(node), ())) * node.option("num_layers")
+            for node in nodes
+            if node.op == "RNN"
+        ]
+        self.unshared_bytes = 4 * (sum(workspaces) + sum(array.size for array in own.values()))
         self.single_thread = None
         if (
             self._training
@@ -210,8 +218,11 @@ class Device:
         fused = [key for key, other in self._plans.items() if other.fused]
         if plan.fused and len(fused) >= FUSED_CACHE_SIZE:
             del self._plans[fused[0]]
-        if len(self._plans) >= CACHE_SIZE:
+        while len(self._plans) >= CACHE_SIZE or (
+            len(self._plans) > 3 and sum(kept.unshared_bytes for kept in (plan, *self._plans.values())) > CACHE_BYTES
+        ):
             self._plans.popitem(last=False)
+            release_memory()
         return plan
 
     def _weights_unchanged(self) -> bool:

@@ -44,13 +44,13 @@ def scores(metrics: list[mx.metric.EvalMetric]) -> dict[str, float]:
     return {name: float(value) for metric in reporting for name, value in metric.get_name_value()}
 
 
-def score(metrics: list[mx.metric.EvalMetric], run: Pass, values: Values) -> None:
+def score(metrics: list[mx.metric.EvalMetric], run: Pass, values: Values, workers: int) -> None:
     """Update the metrics. If one refuses the batch, none of mxtrain's has counted it."""
     labels = {name: run.batch.arrays[name] for name in run.replicas.model.labels}
     pending = []
     for metric in metrics:
         if isinstance(metric, Loss) and metric.output is None:
-            pending.append((metric, (0.0, 0) if run.loss is None else (run.loss * run.weight, run.weight)))
+            pending.append((metric, _loss_totals(run, workers)))
         elif isinstance(metric, Metric):
             label, prediction, axis = _pair(metric, run, labels, values)
             pending.append((metric, metric.score(label, prediction, axis=axis)))
@@ -59,6 +59,13 @@ def score(metrics: list[mx.metric.EvalMetric], run: Pass, values: Values) -> Non
             metric.update_dict(*_as_module_would(run, labels, values))
     for metric, totals in pending:
         metric.add(*totals)
+
+
+def _loss_totals(run: Pass, workers: int) -> tuple[float, Any]:
+    if run.loss is None:
+        return 0.0, 0
+    # A loss that is a sum is averaged over batches, of which this worker has seen its part.
+    return (run.loss * workers, 1) if run.plans[0].objective.sums else (run.loss * run.weight, run.weight)
 
 
 def _pair(metric: Metric, run: Pass, labels: dict[str, Any], values: Values) -> tuple[Any, Any, int | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -100,11 +101,15 @@ class Session:
         if optimizer is not None:
             require_head(self.symbol if self.block is None else self._model.net.with_loss(None, {}, ())[0])
 
-        self.seed = int(seed)
-        self.epochs = 0  # Completed by `fit`. It decides a Dataset's order, so a second `fit` goes on from there.
+        self.seed: int = int(seed)
+        self.epochs: int = 0  # Completed by `fit`. It decides a Dataset's order, so a second `fit` goes on from there.
         self.watchers: list[Watcher] = []
-        self._optimize, self._accumulate = optimize, accumulate
-        self._multipliers = multipliers_by_name(self._model, lr_mult), multipliers_by_name(self._model, wd_mult)
+        self._optimize: bool = optimize
+        self._accumulate: int = accumulate
+        self._multipliers: tuple[dict[str, float], ...] = (
+            multipliers_by_name(self._model, lr_mult),
+            multipliers_by_name(self._model, wd_mult),
+        )
         self._frozen: list[str] = self._model.select(frozen)
         self._connect()
         self._read_multipliers()
@@ -218,7 +223,8 @@ class Session:
         metrics = scoring.flatten(metrics)
         run = self._prepare("train", self._replicas.reader.read(batch, need_labels=True), _names(fetch))
         with contextlib.closing(run):
-            values = differentiate(run, metrics, self.watchers, self._seed(run), keep_states=update)
+            score = functools.partial(scoring.score, metrics, run, workers=self.cluster.size)
+            values = differentiate(run, score, self.watchers, self._seed(run), keep_states=update)
             if update:
                 sums = run.plans[0].objective.gradient_sums
                 self._learn(run.plans[0].trained, None if sums else run.weight, run.batch.rows)
@@ -257,7 +263,7 @@ class Session:
             if batch is not None or alone:
                 run = self._prepare("evaluate", self._replicas.reader.read(batch, need_labels=True), ())
                 run.forward()
-                scoring.score(metrics, run, run.read())
+                scoring.score(metrics, run, run.read(), 1 if alone else self.cluster.size)
                 rows += run.batch.rows
         if not (rows if alone else self.cluster.sum_numbers([rows])[0]):
             raise InputError(

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from mxtrain.engine import scoring
 from mxtrain.engine.initializers import seed_operators
 from mxtrain.engine.replicas import Pass
 from mxtrain.engine.results import Values
@@ -24,7 +23,7 @@ _MOST_ARRAYS = 200  # What multi_all_finite takes in one call
 
 def differentiate(
     run: Pass,
-    metrics: list[mx.metric.EvalMetric],
+    score: Callable[[Values], None],
     watchers: Sequence[Watcher],
     seed: tuple[int, ...] | None,
     keep_states: bool,
@@ -45,7 +44,7 @@ def differentiate(
             run.backward()
         values = run.read()
         if waits:
-            scoring.score(metrics, run, values)
+            score(values)
             run.backward()
         return values | run.reduce()
 
@@ -60,11 +59,14 @@ def differentiate(
         values = compute(run)
         if risky:  # Waiting for the gradients also brings out a CustomOp's errors, before any update.
             arrays = [run.replicas.first.grads[name] for name in run.plans[0].trained]
-            arrays += [*(model.params[name] for name in model.auxiliary), *values.values()]
-            if not (_all_finite(arrays) and math.isfinite(run.loss or 0)) and checker:
+            arrays += [model.params[name] for name in model.auxiliary]
+            arrays += [array for (kind, _), array in values.items() if kind == "output"]
+            # An infinite input may be a mask. A NaN never is, though a ReLU can swallow it.
+            inputs = [run.batch.arrays[name] for name in model.inputs] if checker else []
+            if not (all_finite(arrays) and math.isfinite(run.loss or 0) and not any(map(_has_nan, inputs))) and checker:
                 raise checker.explain(replay)
         if not waits:
-            scoring.score(metrics, run, values)
+            score(values)
     except BaseException:
         assign(model.params, saved)
         raise
@@ -73,7 +75,7 @@ def differentiate(
     return values
 
 
-def _all_finite(arrays: Iterable[Any]) -> bool:
+def all_finite(arrays: Iterable[Any]) -> bool:
     """Whether NumPy arrays and NDArrays hold no NaN and no infinity. A device is read once."""
     finite = True
     groups: dict[Any, list[mx.nd.NDArray]] = {}
@@ -87,3 +89,7 @@ def _all_finite(arrays: Iterable[Any]) -> bool:
     chunks = [group[at : at + _MOST_ARRAYS] for group in groups.values() for at in range(0, len(group), _MOST_ARRAYS)]
     flags = [mx.nd.multi_all_finite(*chunk, num_arrays=len(chunk)) for chunk in chunks]
     return finite and (not flags or bool(mx.nd.concat(*flags, dim=0).asnumpy().all()))
+
+
+def _has_nan(array: Any) -> bool:
+    return bool(np.isnan(array).any() if isinstance(array, np.ndarray) else mx.nd.contrib.isnan(array).max().asscalar())

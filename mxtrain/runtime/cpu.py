@@ -1,4 +1,4 @@
-"""Fitting MXNet to this processor: its vector width, and one thread for the steps of a tiny net."""
+"""Fitting MXNet to this processor: its vector width, its threads and its memory."""
 
 from __future__ import annotations
 
@@ -69,3 +69,9 @@ class SingleThread:
 
     def end(self) -> None:
         check_call(_LIB.MXEnginePushSyncND(*self._end))
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system. glibc keeps the holes that executors of many sizes leave behind."""
+    if hasattr(_LIB, "malloc_trim"):
+        _LIB.malloc_trim(ctypes.c_size_t(0))

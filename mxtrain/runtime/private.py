@@ -17,9 +17,6 @@ from mxnet.base import _LIB, c_str_array, check_call
 _BACKEND = "MXNET_SUBGRAPH_BACKEND"
 _binding = threading.RLock()
 
-# Otherwise every Symbol.bind() logs which backend it uses.
-os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")
-
 
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:

@@ -34,6 +34,10 @@ OUTDATED = frozenset(
     }
 )
 _WRAPPED = OUTDATED | {"mxnet.base", "mxnet.recordio"}
+_DEFAULTS = {
+    "MXNET_SUBGRAPH_VERBOSE": "0",  # Otherwise every bind logs a line.
+    "MXNET_MKLDNN_CACHE_NUM": "256",  # Otherwise each operator keeps a kernel for every shape that it has ever seen.
+}
 
 
 class _Loader:
@@ -49,6 +53,8 @@ class _Loader:
         from mxtrain.runtime import builds, compat, threads
 
         if module.__name__ == "mxnet.base":  # it loads libmxnet
+            for name, value in _DEFAULTS.items():
+                os.environ.setdefault(name, value)
             with threads.default_in_force(), builds.loading():
                 self._loader.exec_module(module)
             compat.repair_attributes(module)

@@ -23,16 +23,17 @@ from mxtrain.training.history import History
 
 logger = logging.getLogger(__name__)
 
+Kind = Literal["start", "step", "epoch", "end"]
+
 
 @attrs.frozen
 class Event:
-    """An epoch is about to "start", or a "step" or an "epoch" has ended. `epoch` counts from 1 to `epochs`."""
+    """An epoch is about to "start", a "step" or an "epoch" is done, or the run is at its "end". Epochs count from 1."""
 
-    kind: Literal["start", "step", "epoch"]
+    kind: Kind
     session: Session
     history: History
     epoch: int
-    epochs: int
     batch: int  # How many of this epoch's batches are done
     updates: int
     result: StepResult | None = None  # Of a step
@@ -55,7 +56,14 @@ class _Patient:
         check_number("min_delta", min_delta)
         self.metric, self.patience, self.min_delta = metric, whole("patience", patience, 1), min_delta
         self._sign = -1 if higher_is_better(metric, mode) else 1
+        self.__enter__()
+
+    def __enter__(self) -> None:
+        """Each `fit` starts afresh, unless it resumes."""
         self.state: dict[str, Any] = {"best": math.inf, "waited": 0}
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def _improved(self, event: Event) -> bool:
         value = self._sign * event.history[-1].score(self.metric)
@@ -80,16 +88,14 @@ class EarlyStopping(_Patient):
         self.restore = restore
 
     def __call__(self, event: Event) -> bool:
-        if event.kind != "epoch":
-            return False
-        if self._improved(event) and self.restore:
+        if event.kind == "epoch" and self._improved(event) and self.restore:
             self.state |= {f"weights/{name}": array.asnumpy() for name, array in event.session.params.items()}
         stop = self.state["waited"] >= self.patience
-        best = {key.removeprefix("weights/"): value for key, value in self.state.items() if key.startswith("weights/")}
-        if stop:
-            logger.info("Stopping after epoch %d: %s has not improved for %d.", event.epoch, self.metric, self.patience)
-        if best and (stop or event.epoch == event.epochs):
-            event.session.set_params(best)
+        if event.kind == "end":  # After the last checkpoint, whose weights must be those of its optimizer state.
+            if stop:
+                logger.info("Stopped: %s has not improved for %d epochs.", self.metric, self.patience)
+            if best := {key.removeprefix("weights/"): value for key, value in self.state.items() if "/" in key}:
+                event.session.set_params(best)
         return stop
 
 

@@ -6,23 +6,24 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from mxtrain.data.items import whole
 from mxtrain.engine import scoring
 from mxtrain.engine.results import StepResult
 from mxtrain.engine.session import Session
 from mxtrain.engine.sources import batch_count, check_source, epoch_of
-from mxtrain.errors import InputError
+from mxtrain.errors import InputError, unknown_name
 from mxtrain.metrics import Loss
 from mxtrain.storage.checkpoints import Checkpoints
-from mxtrain.training.callbacks import Event, as_callbacks
+from mxtrain.training.callbacks import Event, Kind, as_callbacks
 from mxtrain.training.history import VALIDATION, Epoch, History
 from mxtrain.training.position import Position, random_state, set_random_state
 from mxtrain.training.progress import Progress
-from mxtrain.training.signals import HeldSignals
+from mxtrain.training.signals import NUMBERS, Abandoned, HeldSignals
 
 if TYPE_CHECKING:
     from mxtrain.monitor import Monitor
@@ -60,6 +61,11 @@ def fit(
         check_source(source)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
         raise InputError(f"checkpoints must be a Checkpoints(folder, every=...); got {checkpoints!r}.")
+    names = (
+        [name for metric in metrics for name, _ in metric.get_name_value()] if checkpoints and checkpoints.best else []
+    )
+    if checkpoints and checkpoints.best and checkpoints.best.removeprefix(VALIDATION) not in names:
+        raise unknown_name("score", checkpoints.best, names)
     position = Position(data, metrics, as_callbacks(callbacks), session.cluster)
     shown = Progress(False if session.cluster.rank else progress)
     run = _Run(
@@ -74,6 +80,9 @@ def fit(
     )
 
     with contextlib.ExitStack() as stack:
+        for callback in position.callbacks:
+            if isinstance(callback, contextlib.AbstractContextManager):
+                stack.enter_context(callback)
         if checkpoints is not None:
             stack.enter_context(run.signals)
             if not session.cluster.rank:
@@ -90,9 +99,6 @@ def fit(
                 monitor.install(session)
                 stack.callback(monitor.uninstall, session)
             stack.callback(monitor.flush)
-        for callback in position.callbacks:
-            if isinstance(callback, contextlib.AbstractContextManager):
-                stack.enter_context(callback)
         stack.callback(shown.close)
         run.train()
     return position.history
@@ -122,9 +128,10 @@ class _Run:
     signals: HeldSignals = attrs.field(factory=HeldSignals)
     place: str = ""  # Where an error happened, if not in a step
     clock: float = 0.0
+    stopped: bool = False  # By a callback
 
     def resume(self, checkpoints: Checkpoints) -> None:
-        extra = checkpoints.restore(self.session, check=self.position.check)
+        extra = checkpoints.resume(self.session, self.position.check)
         if extra is not None:
             self.position.load(extra)
             done, batch = len(self.position.history), self.position.batch
@@ -134,18 +141,23 @@ class _Run:
             )
 
     def train(self) -> None:
-        position = self.position
-        while len(position.history) < self.epochs and not position.stopped:
+        session, position = self.session, self.position
+        session.cluster.broadcast(session.params)
+        while len(position.history) < self.epochs and not self.stopped:
             number = len(position.history) + 1
             try:
-                if not self.steps(number):
-                    self.save()
-                    self.progress.say(f"Interrupted. Saved at update {self.session.updates}.")
+                complete = self.steps(number)
+                if not complete:
+                    self.save()  # In mid-epoch, so that a later run goes on from here
+                if not complete and self.signals.received:
+                    self.progress.say(f"Interrupted. Saved at update {session.updates}.")
                     return
-                self.finish_epoch(number)
+                if position.batch:
+                    self.finish_epoch(number, complete)
             except Exception as error:
                 _say_where(error, f"epoch {number}, {self.place or f'batch {position.batch + 1}'}")
                 raise
+        self.emit("end", len(position.history))
 
     def batches(self) -> Iterator[Any]:
         """The rest of the epoch, with the global generators as they were in the run that saved."""
@@ -164,7 +176,7 @@ class _Run:
         return batches
 
     def steps(self, number: int) -> bool:
-        """Run the rest of an epoch's steps. False if a signal cut that short."""
+        """Run the rest of an epoch's steps. False if a signal or a callback cut that short."""
         session, position, cluster = self.session, self.position, self.session.cluster
         self.place, self.clock = "", time.perf_counter()
         for metric in position.metrics if not position.batch else ():
@@ -172,14 +184,14 @@ class _Run:
         batches = self.batches()
         self.progress.start(number, self.epochs, position.batch, batch_count(position.data))
         self.emit("start", number)
-        while True:
-            # Workers agree on both: a signal may have reached only one, and their iterators may differ in length.
-            if self.checkpoints and not session.pending and cluster.sum_numbers([self.signals.received is not None])[0]:
-                return False
-            if cluster.size > 1 and position.callbacks:
-                position.stopped = bool(cluster.sum_numbers([position.stopped])[0])
-            batch = _END if position.stopped else next(batches, _END)
-            if not cluster.sum_numbers([batch is not _END])[0]:
+        while not (cut := self.must_stop()):
+            try:
+                alone = self.checkpoints and cluster.size == 1
+                batch = self.signals.wait_for(lambda: next(batches, _END)) if alone else next(batches, _END)
+            except Abandoned:
+                cut = True
+                break
+            if not cluster.sum_numbers([batch is not _END])[0]:  # The workers' iterators may differ in length.
                 break
             result = self.step(None if batch is _END else batch)
             position.batch += 1
@@ -191,12 +203,22 @@ class _Run:
                 self.place = f"the checkpoint after batch {position.batch}"
                 self.save()
             self.place = ""
-        if not position.batch and not position.stopped:
+        if not position.batch and not cut:
             raise InputError("The data gave no batches. It is empty, or an iterator that is already exhausted.")
         if session.pending:
-            session.flush()
+            with self.monitor or contextlib.nullcontext():
+                session.flush()
             self.emit("step", number)
-        return True
+        return not cut
+
+    def must_stop(self) -> bool:
+        """Whether a callback or a signal ends the run, on any worker. A signal waits for the update under way."""
+        noted = [self.signals.received == number and not self.session.pending for number in NUMBERS]
+        stopped, *signalled = self.session.cluster.sum_numbers([self.stopped, *noted])
+        self.stopped = bool(stopped)
+        if any(signalled):
+            self.signals.received = next(number for number, count in zip(NUMBERS, signalled, strict=True) if count)
+        return self.stopped or any(signalled)
 
     def step(self, batch: Any) -> StepResult:
         if self.monitor is None:
@@ -213,7 +235,7 @@ class _Run:
     def scores(self) -> dict[str, float]:
         return scoring.scores(self.position.metrics)
 
-    def finish_epoch(self, number: int) -> None:
+    def finish_epoch(self, number: int, complete: bool) -> None:
         session, position = self.session, self.position
         self.progress.end_steps()
         position.gather(keep_on_all=True)
@@ -224,19 +246,19 @@ class _Run:
             number, train, validation, self.elapsed(), position.samples, session.updates, session.learning_rate
         )
         position.history.epochs.append(epoch)
-        session.epochs += 1
+        session.epochs += complete
         self.progress.finish(epoch, position.batch)
         if self.monitor is not None and validation:
             self.monitor.log_scores(self.monitor.step, {VALIDATION + name: value for name, value in validation.items()})
 
         self.place = "a callback at its end"
         self.emit("epoch", number)
-        position.stopped = bool(session.cluster.sum_numbers([position.stopped])[0])
+        self.stopped = bool(session.cluster.sum_numbers([self.stopped])[0])
         position.batch, position.samples, position.seconds = 0, 0, 0.0
-        if self.checkpoints:
+        if self.checkpoints and complete:
             self.place = "the checkpoint at its end"
             score = None if self.checkpoints.best is None else epoch.score(self.checkpoints.best)
-            if position.stopped or number == self.epochs or self.checkpoints.improves(score):
+            if self.stopped or number == self.epochs or self.checkpoints.improves(score):
                 self.save(score)
 
     def elapsed(self) -> float:
@@ -246,14 +268,12 @@ class _Run:
         self.clock = now
         return self.position.seconds
 
-    def emit(self, kind: Literal["start", "step", "epoch"], number: int, result: StepResult | None = None) -> None:
+    def emit(self, kind: Kind, number: int, result: StepResult | None = None) -> None:
         position = self.position
         if position.callbacks:
-            event = Event(
-                kind, self.session, position.history, number, self.epochs, position.batch, self.session.updates, result
-            )
-            # Every callback gets the event, even after one has asked to stop.
-            position.stopped |= sum(callback(event) is True for callback in position.callbacks) > 0
+            event = Event(kind, self.session, position.history, number, position.batch, self.session.updates, result)
+            answers = [callback(event) for callback in position.callbacks]
+            self.stopped |= any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
 
     def save(self, score: float | None = None) -> None:
         if self.checkpoints:

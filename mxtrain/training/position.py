@@ -19,8 +19,6 @@ from mxtrain.training.history import Epoch, History
 
 logger = logging.getLogger(__name__)
 
-_TOTALS = ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst")
-
 
 def random_state() -> dict[str, Any]:
     """The global generators of NumPy and Python, which augmentation and outside iterators draw from."""
@@ -39,13 +37,24 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, numbers.Real) or (isinstance(value, list) and all(map(_is_numeric, value)))
 
 
-def _totals(metric: mx.metric.EvalMetric) -> dict[str, Any]:
-    """A metric's sums. Some of MXNet's, such as F1, keep theirs in a helper object."""
-    totals = {key: getattr(metric, key) for key in _TOTALS if _is_numeric(getattr(metric, key, None))}
-    for key, value in vars(metric).items():
-        if type(value).__module__ == "mxnet.metric":
-            totals[key] = {inner: number for inner, number in vars(value).items() if _is_numeric(number)}
+def _totals(holder: Any) -> dict[str, Any]:
+    """Every number that a metric holds. Some of MXNet's, such as F1, keep theirs in a helper object."""
+    totals = {}
+    for key, value in vars(holder).items():
+        if _is_numeric(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+            totals[key] = value
+        elif type(value).__module__ == "mxnet.metric":
+            totals[key] = _totals(value)
     return totals
+
+
+def _set_totals(holder: Any, totals: Mapping[str, Any]) -> None:
+    for key, value in totals.items():
+        own = getattr(holder, key, None)
+        if isinstance(value, dict):
+            _set_totals(own, value)
+        else:
+            setattr(holder, key, np.array(value, own.dtype) if isinstance(own, np.ndarray) else value)
 
 
 def _keys(callbacks: Sequence[Any]) -> dict[str, Any]:
@@ -70,7 +79,6 @@ class Position:
     batch: int = 0
     samples: int = 0
     seconds: float = 0.0
-    stopped: bool = False
     random_at_start: dict[str, Any] | None = None
     random_to_resume: dict[str, Any] | None = None
 
@@ -103,7 +111,6 @@ class Position:
             "batch": self.batch,
             "samples": self.samples,
             "seconds": self.seconds,
-            "stopped": self.stopped,
             "data": self._fingerprint(),
             "metrics": {str(metric.name): _totals(metric) for metric in self.metrics} if self.batch else {},
             "history": [attrs.asdict(epoch) for epoch in self.history],
@@ -126,19 +133,13 @@ class Position:
         saved = extra.get("fit")
         if saved is None:  # Saved from a loop of the user's own
             return
-        self.batch, self.samples, self.seconds, self.stopped = (
-            saved[key] for key in ("batch", "samples", "seconds", "stopped")
-        )
+        self.batch, self.samples, self.seconds = saved["batch"], saved["samples"], saved["seconds"]
         self.history.epochs = [Epoch(**epoch) for epoch in saved["history"]]
         if not self.cluster.rank:  # The first worker's generators are not the others'.
             self.random_at_start, self.random_to_resume = saved["random_at_start"], saved["random"]
         for metric in self.metrics:
             metric.reset()
-            for key, value in saved["metrics"].get(str(metric.name), {}).items():
-                if isinstance(value, dict):
-                    vars(getattr(metric, key)).update(value)
-                else:
-                    setattr(metric, key, value)
+            _set_totals(metric, saved["metrics"].get(str(metric.name), {}))
         self._leave_to_first()
         keyed = _keys(self.callbacks)
         for key in keyed.keys() & saved["callbacks"].keys():

@@ -73,7 +73,7 @@ class Profile(_Numbered):
         if event.session.pending or event.session.cluster.rank:
             return
         self._stop(keep=event.kind == "step")
-        if event.kind != "epoch" and (event.updates + 1) % self.every == 0:
+        if event.kind in ("start", "step") and (event.updates + 1) % self.every == 0:
             self._trace = self._path(event.updates + 1)
             mx.nd.waitall()
             mx.profiler.set_config(

@@ -1,6 +1,7 @@
 """Real jobs on loopback: a scheduler, a server and two workers."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -32,9 +33,12 @@ def test_two_workers_equal_one_process(launch, tmp_path):
         assert first["bn_moving_mean"].all()
 
 
-def test_a_killed_job_resumes(launch, tmp_path):
-    assert launch("dataset", "saved", 7).returncode != 0
-    assert not (tmp_path / "dataset0.npz").exists()
+def test_a_job_that_lost_a_worker_ends_and_resumes(launch, tmp_path):
+    assert "Another worker has reached its end" in launch("dataset", "saved", 1, "exit").stderr
+    assert launch("dataset", "saved", 3, "SIGTERM").returncode == 128 + signal.SIGTERM
+    assert (tmp_path / "saved" / "model-000000003").exists()
+    assert launch("dataset", "saved", 7).returncode == 128 + signal.SIGKILL
+    assert not list(tmp_path.glob("*.npz"))
     done = launch("dataset", "saved")
     assert done.returncode == 0, done.stderr
     assert "model-000000006 after 1 epochs and 2 batches" in done.stderr

@@ -1,5 +1,7 @@
+import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import mxnet as mx
@@ -209,7 +211,7 @@ def test_other_data_is_refused_in_the_middle_of_an_epoch(tmp_path):
 
 def test_starting_over_beside_a_longer_run_is_refused(tmp_path):
     resumable.run(tmp_path)
-    with pytest.raises(mt.InputError, match=r"model-000000021 is further on.*restore\(\)"):
+    with pytest.raises(mt.InputError, match=r"model-000000021 is of another run.*restore\(\)"):
         mt.Checkpoints(tmp_path, every=1).save(session())
 
 
@@ -244,7 +246,7 @@ def test_the_best_checkpoint_outlives_pruning_and_resuming(tmp_path):
 def test_a_stock_metrics_totals_survive(tmp_path):
     def run(folder, callbacks=()):
         checkpoints = folder and mt.Checkpoints(folder, every=2)
-        metrics = [mx.metric.F1(average="micro"), mx.metric.CrossEntropy()]
+        metrics = [mx.metric.F1(average="micro"), mx.metric.PCC(), mx.metric.CrossEntropy()]
         return mt.fit(
             session(mlp(2)),
             batches(5, classes=2),
@@ -258,6 +260,79 @@ def test_a_stock_metrics_totals_survive(tmp_path):
     with pytest.raises(Crash):
         run(tmp_path, crash_at(3))
     assert run(tmp_path)[0].scores == run(None)[0].scores
+
+
+def fit(trained, folder, epochs, data=None, **options):
+    options.setdefault("checkpoints", mt.Checkpoints(folder, every=2, keep=2))
+    return mt.fit(trained, batches(4) if data is None else data, epochs=epochs, progress=False, **options)
+
+
+def test_a_run_that_a_callback_stopped_goes_on_in_mid_epoch(unbroken, tmp_path):
+    resumable.run(tmp_path, [lambda event: event.updates == 9])
+    trained, history = resumable.run(tmp_path)
+    assert_close(values(trained) | {"history": scores(history)}, unbroken, 0)
+
+
+def test_a_run_that_stopped_early_stays_stopped_on_its_best_weights(tmp_path):
+    first, again, best = session(), session(), session()
+    for trained in (first, again):
+        assert len(fit(trained, tmp_path, 9, callbacks=[mt.EarlyStopping(patience=2, min_delta=9)])) == 3
+    fit(best, tmp_path / "other", 1)
+    assert_close(first, best, 0)
+    assert_close(again, best, 0)
+
+
+def test_stages_of_fine_tuning_share_a_folder(tmp_path):
+    def stages(folder, callbacks=()):
+        trained = session(frozen="fc1")
+        fit(trained, folder, 1)
+        trained.frozen, trained.learning_rate = (), 0.5
+        fit(trained, folder, 3, callbacks=callbacks)
+        return trained
+
+    expected = session(frozen="fc1")
+    fit(expected, tmp_path, 1, checkpoints=None)
+    expected.frozen, expected.learning_rate = (), 0.5
+    fit(expected, tmp_path, 2, checkpoints=None)
+    assert_close(stages(tmp_path / "whole"), expected, 0)
+    with pytest.raises(Crash):
+        stages(tmp_path / "broken", crash_at(7))
+    assert_close(stages(tmp_path / "broken"), expected, 0)
+    other = session(frozen="fc2_bias")
+    fit(other, tmp_path / "whole", 3)
+    assert other.frozen == ["fc2_bias"]
+
+
+def test_the_last_finite_checkpoint_outlives_pruning(tmp_path):
+    x, y = batch()
+    fit(session(), tmp_path, 1, [(x, y)] * 3 + [(x * np.nan, y)] * 7)
+    assert names(tmp_path) == ["model-000000002", "model-000000008", "model-000000010"]
+
+
+def test_a_signal_while_the_data_hangs_still_saves(tmp_path, monkeypatch):
+    def stuck():
+        yield from batches(3)
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(60)
+
+    monkeypatch.setattr("mxtrain.training.signals.PATIENCE", 0.05)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        fit(session(), tmp_path, 1, stuck())
+    signal.signal(signal.SIGINT, earlier)
+    assert names(tmp_path)[-1] == "model-000000003"
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_child_does_not_hold_back_signals(tmp_path):
+    def forking():
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+        yield batch()
+
+    assert len(fit(session(), tmp_path, 1, forking())) == 1
 
 
 def test_a_version_1_checkpoint_opens_whole(tmp_path):

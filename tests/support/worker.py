@@ -1,4 +1,4 @@
-"""One worker of a distributed job. As a script: KINDS [FOLDER [UPDATE AT WHICH THE SECOND WORKER IS KILLED]]."""
+"""A worker of a job. As a script: KINDS [FOLDER [UPDATE [SIGNAL]]], to end the second one there."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from nets import batch, mlp, session
 import mxtrain as mt
 
 
-def run(kind, kvstore=None, folder=None, fatal=0):
+def run(kind, kvstore=None, folder=None, fatal=0, fate="SIGKILL"):
     # Each worker draws other first values, and must take over the first one's.
     rank = session(kvstore=kvstore).cluster.rank
     trained = session(
@@ -27,7 +27,7 @@ def run(kind, kvstore=None, folder=None, fatal=0):
 
     def kill(event):
         if rank and event.kind == "step" and event.updates == int(fatal):
-            os.kill(os.getpid(), signal.SIGKILL)
+            sys.exit(0) if fate == "exit" else os.kill(os.getpid(), signal.Signals[fate])
 
     checkpoints = folder and mt.Checkpoints(folder, every=2)
     metrics = [mt.Accuracy(), mx.metric.CrossEntropy()]

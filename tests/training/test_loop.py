@@ -140,14 +140,15 @@ def test_callbacks_see_events_and_fetched_tensors():
         ("step", 2, 2),
         ("step", 3, 3),
         ("epoch", 3, 3),
+        ("end", 0, 3),
     ]
     assert [event.fetched["act"].shape for event in events[1:4]] == [(4, 8), (4, 8), (2, 8)]
-    assert events[-1].scores == history[0].scores
+    assert events[-2].scores == history[0].scores
 
 
 def test_a_callback_stops_the_run_by_returning_true():
     trained = session()
-    history = fit(trained, epochs=5, callbacks=[lambda event: event.updates == 4, lambda event: 1])
+    history = fit(trained, epochs=5, callbacks=[lambda event: np.equal(event.updates, 4), lambda event: 1])
     assert (trained.updates, [epoch.samples for epoch in history]) == (4, [10, 4])
 
 
@@ -171,6 +172,14 @@ def test_early_stopping_ends_on_the_best_weights(epochs, run):
     )
     fit(best, epochs=2)
     assert_close(trained, best, 0)
+
+
+def test_early_stopping_forgets_the_model_before():
+    stopper, second, alone = mt.EarlyStopping(), session(seed=1), session(seed=1)
+    fit(session(), epochs=9, callbacks=[stopper])
+    fit(second, callbacks=[stopper])
+    fit(alone)
+    assert_close(second, alone, 0)
 
 
 def test_a_plateau_lowers_the_rate_down_to_a_floor():
