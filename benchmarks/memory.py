@@ -1,4 +1,4 @@
-"""Whether memory stays flat: over many steps, over many shapes, and with more data. Each run is a process of its own."""
+"""Whether memory stays flat: over many steps, over many shapes, and with more data. Each run has its own process."""
 
 import resource
 import subprocess

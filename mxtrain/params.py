@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 
 _DTYPES = frozenset(map(np.dtype, ["float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool"]))
 _COUNTED = re.compile(r"([a-z]+)(\d+)(?=_)")
+_OPERATOR_STEMS = {"convolution", "deconvolution", "fullyconnected", "batchnorm", "layernorm", "embedding", "leakyrelu"}
 
 
 def as_ndarray(value: Any, context: mx.Context | None = None) -> mx.nd.NDArray:
@@ -111,9 +112,11 @@ def select(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:
     """The names that `patterns` pick. Each is a parameter's name, a layer's name or a regular expression."""
     picked: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str | re.Pattern) else patterns:
-        found = [name for name in names if name == pattern] or [n for n in names if n.startswith(f"{pattern}_")]
+        literal = re.escape(str(pattern))
+        # From narrow to wide: "conv1" is that layer if there is one, and not also conv1_1 or conv10.
+        readings = [rf"{literal}$", rf"{literal}_((moving|running)_)?[a-z]+$", rf"{literal}[_.]", pattern]
         try:
-            found = found or [name for name in names if re.match(pattern, name)]
+            found = next(filter(None, ([name for name in names if re.match(form, name)] for form in readings)), [])
         except (re.error, TypeError) as error:
             raise InputError(f"{pattern!r} is neither a name nor a regular expression: {error}.") from None
         if not found:
@@ -146,7 +149,7 @@ class LoadReport:
             )
 
 
-def _renumbered(names: Iterable[str]) -> dict[str, str]:
+def _renumbered(names: Iterable[str], stems: Collection[str]) -> dict[str, str]:
     """Map names to what they would be had MXNet's automatic counters (dense4_, dense5_) started at zero."""
     counters = defaultdict(set)
     for name in names:
@@ -154,6 +157,8 @@ def _renumbered(names: Iterable[str]) -> dict[str, str]:
             counters[name[: found.end(1)]].add(int(found[2]))
 
     def rank(found: re.Match[str]) -> str:
+        if found[1] not in stems:
+            return found[0]
         return f"{found[1]}{sorted(counters[found.string[: found.end(1)]]).index(int(found[2]))}"
 
     return {name: _COUNTED.sub(rank, name) for name in names}
@@ -169,8 +174,9 @@ def translate(given: Collection[str], own: Collection[str], block: mx.gluon.Bloc
         names = {key: name if name in own else paths.get(name, name) for key, name in names.items()}
 
     # Another instance of the same net differs in its counters alone, so every name must then have its twin.
-    ours = {plain: name for name, plain in _renumbered(own).items()}
-    theirs = _renumbered(set(names.values()))
+    stems = _OPERATOR_STEMS if block is None else private.automatic_stems(block)
+    ours = {plain: name for name, plain in _renumbered(own, stems).items()}
+    theirs = _renumbered(set(names.values()), stems)
     if set(theirs.values()) == set(ours):
         return {key: ours[theirs[name]] for key, name in names.items()}
 

@@ -118,3 +118,22 @@ def test_two_parameters_can_be_swapped():
 def test_a_path_is_not_a_source():
     with pytest.raises(mt.InputError, match="load_params"):
         session().set_params("weights.params")
+
+
+def chain(*names):
+    h = mx.sym.var("data")
+    for name in names:
+        h = mx.sym.FullyConnected(h, num_hidden=5, no_bias=True, name=name)
+    return session(h, optimizer=None, seed=len(str(names)))
+
+
+def test_only_automatic_names_are_renumbered():
+    first, second = chain(None, None), chain(None, None)
+    assert len(second.set_params(first).loaded) == 2
+    report = chain("fc7", "fc8").set_params(chain("fc6", "fc7"), strict=False)
+    assert (report.loaded, report.missing) == (["fc7_weight"], ["fc8_weight"])
+
+
+def test_a_layers_name_picks_that_layer_alone():
+    names = ["conv1_weight", "conv1_1_weight", "conv10_weight", "net.1.bias", "net.10.bias"]
+    assert mt.params.select(["conv1", "net.1"], names) == ["conv1_weight", "net.1.bias"]

@@ -35,10 +35,13 @@ class Reader:
         self._bucketed = model.net.bucketed
         self._first = first = model.inputs[self._inputs[0]]
         # The arrays that have one entry for each row. Others, such as a table of anchors, go whole to every device.
-        rows = first.shape[first.batch_axis]
-        self._rowwise = [
-            name for name, spec in self._specs.items() if spec.shape and spec.shape[spec.batch_axis] == rows
-        ]
+        rows = first.shape[first.batch_axis or 0]
+        batched = {
+            name: spec.shape[spec.batch_axis]
+            for name, spec in self._specs.items()
+            if spec.shape and spec.batch_axis is not None
+        }
+        self._rowwise = [name for name, size in batched.items() if size == rows]
 
     def read(self, batch: Any, need_labels: bool) -> Batch:
         given = self._named(batch)
@@ -63,7 +66,7 @@ class Reader:
             key = given.get("bucket_key", getattr(batch, "bucket_key", None))
             key = bucket_of(shape, self._first) if key is None else key
         result = Batch(arrays, rows, key)
-        pad = (batch.pad or 0) if isinstance(batch, mx.io.DataBatch) else 0
+        pad = (getattr(batch, "pad", 0) or 0) if _is_data_batch(batch) else 0
         if not 0 <= pad < rows:
             raise InputError(f"The batch has {rows} rows and pad={pad}, which leaves no real row.")
         return self.part(result, 0, rows - pad) if pad else result
@@ -73,16 +76,19 @@ class Reader:
         arrays = dict(batch.arrays)
         for name, array in batch.arrays.items():
             axis = self._specs[name].batch_axis
+            if axis is None or not (name in self._rowwise or name in self._labels):
+                continue
+            axis = min(axis, array.ndim - 1)
             each, rest = divmod(array.shape[axis], batch.rows)  # Labels may come flat, several to a row.
-            if name in self._rowwise or (name in self._labels and not rest):
+            if not rest and each > 1 and self._first.batch_axis and array.ndim == 1:
+                arrays[name] = array.reshape(each, -1)[:, start:stop].reshape(-1)
+            elif not rest:
                 arrays[name] = array[(slice(None),) * axis + (slice(start * each, stop * each),)]
         return Batch(arrays, stop - start, batch.key)
 
     def _named(self, batch: Any) -> Mapping[str, Any]:
-        if isinstance(batch, mx.io.DataBatch):
-            return _paired(batch.data, batch.provide_data, self._inputs) | _paired(
-                batch.label, batch.provide_label, self._labels
-            )
+        if _is_data_batch(batch):
+            return _paired(batch, "data", self._inputs) | _paired(batch, "label", self._labels)
         if isinstance(batch, np.ndarray | mx.nd.NDArray):
             batch = (batch,)
         if isinstance(batch, tuple | list):
@@ -126,17 +132,21 @@ class Reader:
 
 
 def _rows(name: str, shape: Shape, spec: Spec) -> int:
-    if len(shape) <= spec.batch_axis or 0 in shape:
+    axis = spec.batch_axis or 0
+    if len(shape) <= axis or 0 in shape:
         raise ShapeError(f"{name} has shape {shape}, which holds no rows. A batch looks like {spec.shape}.")
-    return shape[spec.batch_axis]
+    return shape[axis]
 
 
-def _paired(arrays: Any, described: Any, names: list[str]) -> dict[str, Any]:
+def _is_data_batch(batch: Any) -> bool:
+    """Many iterators have a batch class of their own, with DataBatch's attributes."""
+    return isinstance(getattr(batch, "data", None), list | tuple)
+
+
+def _paired(batch: Any, field: str, names: list[str]) -> dict[str, Any]:
     """A DataBatch's arrays go by name if it has the net's names, and otherwise by position."""
-    own = [item[0] for item in described or ()]
-    if set(own) >= set(names):
-        return dict(zip(own, arrays or (), strict=False))
-    return dict(zip(names, arrays or (), strict=False))
+    own = [item[0] for item in getattr(batch, f"provide_{field}", None) or ()]
+    return dict(zip(own if set(own) >= set(names) else names, getattr(batch, field, None) or (), strict=False))
 
 
 def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

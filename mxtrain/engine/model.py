@@ -42,9 +42,9 @@ class Model:
         specs = as_specs(inputs)
         first = next(iter(specs.values()), Spec(()))
         self.net = SymbolNet(net, bucket_of(first.shape, first) if key is None else key)
-        named = (
-            dict.fromkeys(label_names(Graph.parse(self.symbol)), Spec(())) if labels is None else _label_specs(labels)
-        )
+        if labels is None:  # An autoencoder's label is its input.
+            labels = [name for name in label_names(Graph.parse(self.symbol)) if [name] != list(specs)]
+        named = _label_specs(labels)
         self._infer(self.symbol, specs, named, {}, context)
         self.params = initial.arrays(self.symbol, self.shapes, self.dtypes, [*self.inputs, *self.labels], context)
 
@@ -78,6 +78,15 @@ class Model:
         }
         self.inputs = {name: filled[name] for name in inputs if name not in labels}
         self.labels = {name: filled[name] for name in labels}
+        first = next(iter(self.inputs.values()))
+        if first.batch_axis is None:
+            raise InputError(f"The first input, {next(iter(self.inputs))}, must have a batch axis.")
+        for name, spec in self.labels.items():  # A label that runs along a time-major input is time-major too.
+            if not specs[name].shape and spec.shape[: first.batch_axis + 1] in (
+                (),
+                first.shape[: first.batch_axis + 1],
+            ):
+                self.labels[name] = attrs.evolve(spec, batch_axis=first.batch_axis)
         self.shapes = {name: shape for name, shape in shapes.items() if name not in specs}
         self.auxiliary = list(dict.fromkeys(symbol.list_auxiliary_states()))
         self.unreached: set[str] = set()
@@ -145,7 +154,7 @@ class BlockModel(Model):
         self._parameters = dict(block.collect_params().items())
         if isinstance(loss, mx.gluon.Block):
             self._parameters |= dict(loss.collect_params().items())
-        symbol = self.net.with_loss(None, {}, ())[0]
+        symbol = self.net.with_loss(None, {}, (), True)[0]
         used = {name: spec for name, spec in specs.items() if name in symbol.list_inputs()}
         # A traced variable keeps the dtype that its Parameter had before any cast().
         self._infer(symbol, used, named, {name: p.dtype for name, p in self._parameters.items()}, context)
@@ -178,10 +187,13 @@ class BlockModel(Model):
         stock = initial.default is None or isinstance(initial.default, mx.init.Initializer)
         empty = [name for name, parameter in self._parameters.items() if not _contexts(parameter)]
         for name, parameter in self._parameters.items():
-            if name not in values and (
-                name in initial.by_name or (not stock and name in empty and parameter.init is None)
-            ):
-                values[name] = initial.draw(mx.init.InitDesc(name), self.shapes[name], self.dtypes[name], context)
+            # A SymbolBlock's Parameters have no `init`, and Gluon would draw even a running variance at random.
+            ruled = not stock or isinstance(self.block, mx.gluon.SymbolBlock) or name in self.auxiliary
+            if name not in values and (name in initial.by_name or (ruled and name in empty and parameter.init is None)):
+                described = mx.init.InitDesc(name)
+                values[name] = initial.draw(
+                    described, self.shapes[name], self.dtypes[name], context, name in self.auxiliary
+                )
         for name, parameter in self._parameters.items():
             try:
                 parameter.shape = self.shapes[name]

@@ -56,7 +56,14 @@ def score(metrics: list[mx.metric.EvalMetric], run: Pass, values: Values, worker
             pending.append((metric, metric.score(label, prediction, axis=axis)))
     for metric in metrics:
         if not isinstance(metric, Metric):
-            metric.update_dict(*_as_module_would(run, labels, values))
+            given = _as_module_would(run, labels, values)
+            try:
+                metric.update_dict(*given)
+            except ValueError as error:
+                raise InputError(
+                    f"The metric {metric.name} failed on labels {listed(given[0])} and outputs {listed(given[1])}: "
+                    f"{error}. It gets them all, unless you choose with its label_names= and output_names=."
+                ) from error
     for metric, totals in pending:
         metric.add(*totals)
 
@@ -85,9 +92,9 @@ def _pair(metric: Metric, run: Pass, labels: dict[str, Any], values: Values) -> 
 
     if name in (None, target.label) and ("label", target.output) in values:
         label = to_numpy(values["label", target.output])
-    elif names:
+    elif names or target.label:
         in_step = len(names) == len(goal.output_names)
-        label = labels[name or target.label or names[target.output if in_step else 0]]
+        label = to_numpy(run.batch.arrays[name or target.label or names[target.output if in_step else 0]])
     else:
         raise InputError(f"The metric {metric.name} needs a label, but the Session has none. Name it in labels=.")
     if target.ignore is not None and name in (None, target.label) and label.shape != prediction.shape:

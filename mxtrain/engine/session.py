@@ -99,7 +99,7 @@ class Session:
             else:
                 self._model = Model(net, inputs, labels, bucket_key, initial, self.context)
         if optimizer is not None:
-            require_head(self.symbol if self.block is None else self._model.net.with_loss(None, {}, ())[0])
+            require_head(self.symbol if self.block is None else self._model.net.with_loss(None, {}, (), True)[0])
 
         self.seed: int = int(seed)
         self.epochs: int = 0  # Completed by `fit`. It decides a Dataset's order, so a second `fit` goes on from there.
@@ -222,6 +222,11 @@ class Session:
             raise InputError("Every parameter is frozen, so there is nothing to train.")
         metrics = scoring.flatten(metrics)
         run = self._prepare("train", self._replicas.reader.read(batch, need_labels=True), _names(fetch))
+        if not run.plans[0].objective.splits and max(len(run.plans), self._accumulate, self.cluster.size) > 1:
+            raise InputError(
+                "The loss mixes a sum over the batch with other terms, so it can't be put together from the parts of a "
+                "batch, on several devices or with accumulate. Use mean() for sum(), times the batch size if need be."
+            )
         with contextlib.closing(run):
             score = functools.partial(scoring.score, metrics, run, workers=self.cluster.size)
             values = differentiate(run, score, self.watchers, self._seed(run), keep_states=update)

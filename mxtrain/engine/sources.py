@@ -41,7 +41,7 @@ def epoch_of(source: Any, number: int = 0, start: int = 0, shard: tuple[int, int
         yield from source.epoch(number, start, shard=shard)
         return
     built_in = isinstance(source, mx.io.MXDataIter)
-    if isinstance(source, mx.io.DataIter) and not built_in:
+    if hasattr(source, "reset") and not built_in:
         source.reset()
     for position, batch in enumerate(_with_borrowed_rows(source) if built_in else source):
         if isinstance(batch, mx.io.DataBatch):

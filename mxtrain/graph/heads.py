@@ -1,4 +1,4 @@
-"""Loss heads: where they are, what loss their gradient belongs to, and which labels they accept."""
+"""Loss heads: where they are, and what loss their gradient belongs to."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 import attrs
 import numpy as np
 
-from mxtrain.errors import InputError, ShapeError
-from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream
+from mxtrain.errors import ShapeError
+from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream, variable_names
 from mxtrain.graph.shapes import Shape
 
 SOFTMAX = frozenset({"SoftmaxOutput", "Softmax"})
@@ -18,6 +18,9 @@ MAKE_LOSS = frozenset({"MakeLoss", "make_loss"})
 LABELLED = SOFTMAX | REGRESSION | {"SVMOutput"}  # The output is a prediction, whatever the label is.
 _BLOCKING = frozenset({"BlockGrad", "stop_gradient"})
 _REARRANGING = _BLOCKING | {"Reshape", "Flatten", "squeeze", "expand_dims", "transpose", "SwapAxis", "Cast", "_copy"}
+_LINEAR = frozenset(
+    {"elemwise_add", "elemwise_sub", "broadcast_add", "add_n", "negative", "_mul_scalar", "_div_scalar"}
+)
 _TINY = 1e-37  # Keeps log(0) finite.
 
 
@@ -51,7 +54,7 @@ def ignored_label(head: Node) -> float | None:
     return head.option("ignore_label", -1) if head.op in SOFTMAX and head.option("use_ignore") else None
 
 
-def _as_rows(head: Node, shape: Shape) -> tuple[int, int, int]:
+def as_rows(head: Node, shape: Shape) -> tuple[int, int, int]:
     """How a softmax head sees its input: (rows, classes, positions in a row)."""
     if head.option("multi_output"):
         return shape[0], shape[1], math.prod(shape[2:])
@@ -97,7 +100,7 @@ def _softmax_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
     predicted, label = op("BlockGrad", Tensor(head)), op("BlockGrad", head.inputs[1])
     if label_shape == shape:  # With probabilities as labels, MXNet ignores `normalization`.
         return HeadLoss(total(op("elemwise_mul", op("Cast", label, dtype="float32"), _log(predicted))), -1.0)
-    rows, classes, positions = _as_rows(head, shape)
+    rows, classes, positions = as_rows(head, shape)
     label = op("Reshape", label, shape=(rows, positions))
     losses = _log(op("pick", op("Reshape", predicted, shape=(rows, classes, positions)), label, axis=1))
     valid = op("Cast", op("_not_equal_scalar", label, scalar=head.option("ignore_label", -1)), dtype="float32")
@@ -138,69 +141,27 @@ def head_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
     return HeadLoss(total(losses), normalised=math.prod(shape) == 1)
 
 
-def is_plain_sum(head: Node) -> bool:
-    """Whether the head's loss is `sum(...)` down to one value: the parts of a batch then add up, not average."""
-    if head.op not in MAKE_LOSS or head.option("normalization", "null") != "null":
-        return False
-    node = origin(head.inputs[0])
-    while node.op in ("_mul_scalar", "_div_scalar", "negative"):
-        node = origin(node.inputs[0])
-    return node.op == "sum" and node.option("axis", ()) == ()
-
-
-@attrs.frozen
-class IndexRule:
-    """The values of an input that a layer uses as indices. MXNet trains on others in silence, or crashes."""
-
-    name: str
-    layer: str
-    size: int
-    allowed: float | None = None  # One further value, which stands for padding
-
-    def check(self, values: np.ndarray) -> None:
-        data = np.ma.filled(values, 0)
-        whole = data.dtype.kind != "f" or (data == np.floor(data)).all()
-        if whole and data.min() >= 0 and data.max() < self.size:
-            return
-        bad = ~((data >= 0) & (data < self.size) & (data == np.floor(data)) | (data == self.allowed))
-        if bad.any():
-            where = tuple(int(index) for index in np.argwhere(bad)[0])
-            position = f"row {where[0]}" + (f", position {where[1:]}" if len(where) > 1 else "")
-            raise InputError(
-                f"{self.name} holds {data[where]!s} at {position}, but layer {self.layer!r} takes whole numbers from 0 "
-                f"to {self.size - 1}. Correct the data or the layer's size. To leave a label out, mask it "
-                "(numpy.ma), or set the head's use_ignore and ignore_label."
+def reductions(head: Node, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> set[str]:
+    """Whether the terms of a head's loss are a "sum" or a "mean" over the batch. That decides how its parts combine."""
+    if head.op not in MAKE_LOSS or math.prod(shapes[head.inputs[0]]) > 1 or head.option("normalization") == "valid":
+        return {"mean"}
+    found, terms = set(), list(head.inputs)
+    while terms:
+        node = origin(terms.pop())
+        if node.op in _LINEAR or (node.op in ("sum", "mean") and not _reduces_rows(node)):
+            terms += node.inputs
+        elif node.op == "sum" and origin(node.inputs[0]).op == "mean" and _reduces_rows(origin(node.inputs[0])):
+            found.add("mean")
+        else:  # A term that doesn't depend on the batch, such as a penalty on weights, counts once, like a mean.
+            found.add(
+                "sum" if node.op == "sum" and any(name in inputs for name in variable_names(node.inputs)) else "mean"
             )
+    return found
 
 
-def index_rules(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[IndexRule]:
-    """The rules for those `inputs` that reach a layer as class labels or ids."""
-    rules = []
-    allowed: float | None
-    readers = graph.consumers()
-    for node in graph.nodes():
-        if node.op == "Embedding":
-            index, size, allowed = node.inputs[0], node.option("input_dim"), -1
-        elif node.op in SOFTMAX and shapes[node.inputs[0]] != shapes[node.inputs[1]]:
-            index, size, allowed = node.inputs[1], _as_rows(node, shapes[node.inputs[0]])[1], ignored_label(node)
-        elif node.op in ("SVMOutput", "softmax_cross_entropy"):
-            index, size, allowed = node.inputs[1], shapes[node.inputs[0]][-1], None
-        elif node.op == "pick" and len(readers[Tensor(origin(node.inputs[1]))]) == 1:
-            # A label that is also read elsewhere may well be masked there.
-            index, size = node.inputs[1], shapes[node.inputs[0]][node.option("axis", -1)]
-            weighted = any(reader and reader.op == "broadcast_mul" for reader in _next_two(readers, Tensor(node)))
-            allowed = -1 if weighted else None
-        else:
-            continue
-        source = origin(index)
-        if source.is_variable and source.name in inputs:
-            rules.append(IndexRule(source.name, node.name, size, allowed))
-    return rules
-
-
-def _next_two(readers: Mapping[Tensor, list[Node | None]], tensor: Tensor) -> list[Node | None]:
-    first = readers[tensor]
-    return first + [reader for node in first if node for reader in readers[Tensor(node)]]
+def _reduces_rows(node: Node) -> bool:
+    axes = np.ravel(node.option("axis", ()))
+    return not axes.size or (0 in axes) != bool(node.option("exclude"))
 
 
 def label_names(graph: Graph) -> list[str]:

@@ -33,7 +33,7 @@ class SymbolNet:
         return symbol
 
     def with_loss(
-        self, key: Hashable, shapes: Mapping[str, Shape], masked: Collection[str]
+        self, key: Hashable, shapes: Mapping[str, Shape], masked: Collection[str], training: bool
     ) -> tuple[mx.sym.Symbol, int]:
         """A graph with the loss heads in it, and how many of its first outputs are the user's."""
         symbol = self.forward(key)
@@ -48,39 +48,60 @@ class BlockNet:
     def __init__(self, block: Any, inputs: Sequence[str], labels: Sequence[str], loss: Any, mean: bool) -> None:
         self._labels = [mx.sym.var(name) for name in labels]
         self._loss = loss
-        self._traced: dict[bool, mx.sym.Symbol] = {}
+        self._traced: dict[tuple[bool, bool], mx.sym.Symbol] = {}
         self._normalization = "batch" if mean else "null"
-        self.symbol = mx.sym.Group(_trace(block, [mx.sym.var(name) for name in inputs]))
-        check_names(inputs, self.symbol)
+        arguments = [mx.sym.var(name) for name in inputs]
+        with mx.autograd.pause():
+            self.symbol = mx.sym.Group(_trace(block, arguments))
+        with mx.autograd.record():  # Detectors, for one, branch on autograd.is_training().
+            training = mx.sym.Group(_trace(block, arguments))
+        self._training = self.symbol if _steps(training) == _steps(self.symbol) else training
+        check_names(inputs, self._training)
 
     def forward(self, key: Hashable) -> mx.sym.Symbol:
         return self.symbol
 
     def with_loss(
-        self, key: Hashable, shapes: Mapping[str, Shape], masked: Collection[str]
+        self, key: Hashable, shapes: Mapping[str, Shape], masked: Collection[str], training: bool
     ) -> tuple[mx.sym.Symbol, int]:
+        symbol = self._training if training else self.symbol
         if self._loss is None:
-            return self.symbol, len(self.symbol)
-        positionwise = bool(masked) and self._is_positionwise(shapes, masked)
-        if positionwise not in self._traced:
-            self._traced[positionwise] = mx.sym.Group([*self.symbol, *self._heads(positionwise)])
-        return self._traced[positionwise], len(self.symbol)
+            return symbol, len(symbol)
+        positionwise = bool(masked) and self._is_positionwise(symbol, shapes, masked)
+        variant = symbol is self.symbol, positionwise
+        if variant not in self._traced:
+            self._traced[variant] = mx.sym.Group([*symbol, *self._heads(symbol, positionwise)])
+        return self._traced[variant], len(symbol)
 
-    def _heads(self, positionwise: bool) -> Iterator[mx.sym.Symbol]:
+    def _heads(self, symbol: mx.sym.Symbol, positionwise: bool) -> Iterator[mx.sym.Symbol]:
         # A loss gets the outputs and then the labels. One that needs fewer does without the last outputs.
-        arguments = list(self.symbol)[: max(1, _required_arguments(self._loss) - len(self._labels))] + self._labels
+        room = _required_arguments(self._loss) - len(self._labels)
+        if room < 1 < len(symbol):
+            raise InputError(
+                f"The loss would get only the first of the block's {len(symbol)} outputs, and its second label as a "
+                "sample weight. Pass a function of all of them, as in loss=lambda a, b, y, z: l2(a, y) + l2(b, z)."
+            )
+        arguments = list(symbol)[: max(1, room)] + self._labels
         if positionwise:
             arguments = [tensor.reshape((-3, -2)) for tensor in arguments]
         for index, value in enumerate(_trace(self._loss, arguments)):
             rows = mx.sym.reshape(value, (0, -1), name=f"loss{index}_rows")
             yield mx.sym.MakeLoss(rows, normalization=self._normalization, name=f"loss{index}")
 
-    def _is_positionwise(self, shapes: Mapping[str, Shape], masked: Collection[str]) -> bool:
+    def _is_positionwise(self, symbol: mx.sym.Symbol, shapes: Mapping[str, Shape], masked: Collection[str]) -> bool:
         """Whether output and labels run along the same (batch, time) axes, so that each position has its own loss."""
-        graph = Graph.parse(self.symbol)
+        graph = Graph.parse(symbol)
         output = tensor_shapes(graph, shapes)[graph.outputs[0]]
         aligned = all(len(shapes[name]) > 1 and shapes[name][:2] == output[:2] for name in masked)
         return aligned and not isinstance(self._loss, mx.gluon.loss.CTCLoss)
+
+
+def _steps(symbol: mx.sym.Symbol) -> list[Any]:
+    """What a graph computes, apart from its automatic names."""
+    graph = Graph.parse(symbol)
+    order = {node: index for index, node in enumerate(graph.nodes())}
+    steps = [(node.op, node.options, node.inputs) for node in order] + [("", {}, graph.outputs)]
+    return [(kind, options, [(order[t.node], t.output) for t in inputs]) for kind, options, inputs in steps]
 
 
 def _required_arguments(loss: Any) -> int:

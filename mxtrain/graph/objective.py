@@ -10,6 +10,7 @@ import mxnet as mx
 
 from mxtrain.errors import InputError, ShapeError, listed, unknown_name
 from mxtrain.graph import heads, masking
+from mxtrain.graph.indices import IndexRule, index_rules
 from mxtrain.graph.nets import BlockNet, SymbolNet
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable, variable_names
 from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
@@ -54,10 +55,11 @@ class Objective:
     output_names: list[str]
     slots: list[tuple[str, Any]] = attrs.field(factory=list)
     targets: list[Target] = attrs.field(factory=list)
-    rules: list[heads.IndexRule] = attrs.field(factory=list)
+    rules: list[IndexRule] = attrs.field(factory=list)
     probes: dict[str, str] = attrs.field(factory=dict)  # Fetched gradient -> the zero input that receives it
     sums: bool = False  # The loss is a sum over the batch, not a mean
     gradient_sums: bool = False  # So is the gradient
+    splits: bool = True  # The parts of a batch can be combined: no sum is mixed with a mean
     gradient_scale: float = 1.0  # What is left to apply to the gradients, for heads with no grad_scale
 
     def emit(self, kind: str, key: Any, tensor: Tensor, blocked: bool = True) -> None:
@@ -93,7 +95,7 @@ def build(
         symbol = net.forward(request.key)
         visible = len(symbol)
     else:
-        symbol, visible = net.with_loss(request.key, known, request.masked)
+        symbol, visible = net.with_loss(request.key, known, request.masked, request.mode == "train")
     graph, named = Graph.parse_with_names(symbol) if request.fetch else (Graph.parse(symbol), {})
     absent = [name for name in variable_names(graph.outputs) if name not in known and name not in labels]
     if absent:
@@ -132,12 +134,13 @@ def build(
             "that follow from the inputs' shapes. Multiply by a mask instead of selecting with it."
         )
     heads.check_softmax_axes(objective.graph, shapes)
-    objective.rules = heads.index_rules(objective.graph, shapes, given)
+    objective.rules = index_rules(objective.graph, shapes, given)
     if request.mode != "predict":
         sources = {head: heads.origin(head.inputs[1]).name for head in found if head.op in heads.LABELLED}
         _add_losses(objective, request, found, shapes, dtypes, rescaled)
-        _add_targets(objective, list(outputs.values()), sources, labels)
+        _add_targets(objective, list(outputs.values()), sources, given)
     for node in objective.graph.nodes():
+        node.options.pop("sparse_grad", None)  # A Session's gradients are dense.
         if node.op == "BatchNorm" and node.inputs[3].node.name in frozen:
             node.options["use_global_stats"] = "True"
     return objective
@@ -178,7 +181,8 @@ def _add_losses(
     rescaled: bool,
 ) -> None:
     """Compute the mean loss in the graph, and scale each head so that the gradient is that loss's."""
-    objective.sums = bool(found) and all(heads.is_plain_sum(head) for head in found)
+    kinds = {kind for head in found for kind in heads.reductions(head, shapes, dict(request.shapes))}
+    objective.sums, objective.splits = kinds == {"sum"}, len(kinds) < 2
     share = 1.0 if objective.sums else request.share
     if not rescaled and any(head.op in ("Custom", "SVMOutput") for head in found):
         objective.gradient_scale = share / request.rows

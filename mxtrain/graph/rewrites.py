@@ -174,6 +174,12 @@ def prepare_fusion(graph: Graph, dtypes: Mapping[Tensor, np.dtype], params: Coll
     for node in nodes:
         if node.op == "elemwise_add":  # Fusing a sum into a convolution mixes up inputs that the two share.
             node.op, node.options = "add_n", {"num_args": "2"}
+    # A fused layer keeps only its last tensor, even if something else reads an earlier one. BlockGrad ends a fusion.
+    readers = graph.consumers()
+    for tensor in map(Tensor, weighted):
+        if len(readers[tensor]) > 1:
+            graph.replace(tensor, op("BlockGrad", tensor))
+    graph.outputs = [op("BlockGrad", tensor) for tensor in graph.outputs]
     return True
 
 

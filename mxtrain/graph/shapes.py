@@ -35,14 +35,14 @@ def _spec_shape(value: Any) -> Shape:
 
 @attrs.frozen
 class Spec:
-    """An input's example shape, its dtype (by default the graph's, or float32) and its batch axis."""
+    """An input's example shape, its dtype (by default the graph's, or float32) and its batch axis, if it has one."""
 
     shape: Shape = attrs.field(converter=_spec_shape)
     dtype: Any = attrs.field(default=None, converter=attrs.converters.optional(np.dtype))
-    batch_axis: int = attrs.field(default=0, kw_only=True)
+    batch_axis: int | None = attrs.field(default=0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.shape and not 0 <= self.batch_axis < len(self.shape):
+        if self.shape and not 0 <= (self.batch_axis or 0) < len(self.shape):
             raise ShapeError(f"batch_axis {self.batch_axis} is not an axis of the shape {self.shape}.")
 
 
@@ -103,15 +103,19 @@ def tensor_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shap
             if any(tensor.node in lost for tensor in later.inputs):
                 lost.add(later)
         return tensor_shapes(Graph([tensor for tensor in graph.tensors() if tensor.node not in lost]), given)
+    _check_reshapes(shapes)
+    return shapes
+
+
+def _check_reshapes(shapes: Mapping[Tensor, Shape | None]) -> None:
+    """MXNet lets a Reshape change the number of values, and then reads too few or too many."""
     for tensor, shape in shapes.items():
-        # MXNet lets a Reshape change the number of values, and then reads too few or too many.
         source = shapes.get(tensor.node.inputs[0]) if tensor.node.op == "Reshape" else None
-        if source and math.prod(source) != math.prod(shape):
+        if source and shape and math.prod(source) != math.prod(shape):
             raise ShapeError(
                 f"Layer {tensor.node.name!r} (Reshape) can't turn {_describe(tensor.node.inputs[0])} {source} into "
-                f"{shape}. Write 0 or -1, not a number, for a size that follows the batch."
+                f"{shape}. Write 0 or -1 for a size that follows the batch, or leave out a short last batch."
             )
-    return shapes
 
 
 def _alone(node: Node, shapes: list[Shape | None], outputs: Iterable[int]) -> list[Shape | None]:
@@ -141,6 +145,7 @@ def _first_refusal(graph: Graph, given: Mapping[str, Shape], reason: str) -> tup
         try:
             known.update(zip(node.inputs + outputs, _alone(node, shapes, [t.output for t in outputs]), strict=True))
         except mx.MXNetError as error:
+            _check_reshapes(known)
             if shapes:
                 return node, shapes, mxnet_reason(error)
     raise ShapeError(f"The shapes don't fit the net: {reason}")

@@ -74,11 +74,14 @@ class StockRule:
 
     @property
     def lr_mult(self) -> dict[str, float]:
-        return self.optimizer.lr_mult
+        return self._by_name(self.optimizer.lr_mult)
 
     @property
     def wd_mult(self) -> dict[str, float]:
-        return self.optimizer.wd_mult
+        return self._by_name(self.optimizer.wd_mult)
+
+    def _by_name(self, factors: dict[Any, float]) -> dict[str, float]:
+        return {self.optimizer.idx2name.get(key, key): factor for key, factor in factors.items()}
 
     def init(self, name: str, weight: NDArray) -> Any:
         return self.optimizer.create_state(name, weight)

@@ -94,16 +94,15 @@ class Updater:
         if rule.clip_global_norm and given:
             given = _clipped(given, rule.clip_global_norm / rescale)
 
+        own_rates, own_decays = rule.lr_mult, rule.wd_mult
         for name, grad in given.items():
             weight = weights[name]
             if name not in self._states:
                 self._states[name] = self._fresh_state(name, weight)
             state = self._states[name]
             count = self._counts[name] = self._counts.get(name, 0) + 1
-            lr = rate * rule.lr_mult.get(name, self.lr_mult.get(name, 1.0))
-            wd = rule.wd and rule.wd * rule.wd_mult.get(
-                name, self.wd_mult.get(name, not name.endswith(("bias", "beta")))
-            )
+            lr = rate * own_rates.get(name, self.lr_mult.get(name, 1.0))
+            wd = rule.wd and rule.wd * own_decays.get(name, self.wd_mult.get(name, not name.endswith(("bias", "beta"))))
             turn = Turn(name, count, self.updates, lr, wd, rescale)
             master = state.get("master")
             if master is not None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +40,13 @@ def unfused() -> Iterator[None]:
 def structural_parameters(block: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
     """A block's Parameters under the keys that `save_parameters` writes."""
     return block._collect_params_with_prefix()
+
+
+def automatic_stems(block: mx.gluon.Block) -> set[str]:
+    """The words that Gluon puts a counter on to name the block and its children."""
+    stems: set[str] = set()
+    block.apply(lambda child: stems.update(re.findall("[a-z]+", child._alias())))
+    return stems
 
 
 def finish_initialization(parameter: mx.gluon.Parameter) -> None:

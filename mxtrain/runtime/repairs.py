@@ -40,6 +40,11 @@ _DEFAULTS = {
 }
 
 
+def _set_defaults() -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
 class _Loader:
     """Runs a module with its own loader, and repairs it on the way."""
 
@@ -53,8 +58,7 @@ class _Loader:
         from mxtrain.runtime import builds, compat, threads
 
         if module.__name__ == "mxnet.base":  # it loads libmxnet
-            for name, value in _DEFAULTS.items():
-                os.environ.setdefault(name, value)
+            _set_defaults()
             with threads.default_in_force(), builds.loading():
                 self._loader.exec_module(module)
             compat.repair_attributes(module)
@@ -94,6 +98,8 @@ def install() -> None:
     if _FINDER in sys.meta_path:
         return
     sys.meta_path.insert(0, _FINDER)
+    if "mxnet" in sys.modules:  # MXNet reads them at first use, so it may not be too late.
+        _set_defaults()
     # The import lock is held when the start-up hook called us, and then `import mxnet` is already under way.
     if os.environ.get("DMLC_ROLE") in ("scheduler", "server") and not _imp.lock_held():
         import mxnet  # noqa: F401

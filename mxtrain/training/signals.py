@@ -53,7 +53,7 @@ class HeldSignals:
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def wait_for(self, fetch: Callable[[], Any]) -> Any:
-        """Call `fetch`. A signal to the whole process group kills a loader's workers too, so then it may never return."""
+        """Call `fetch`. A signal to the whole process group also kills a loader's workers, so it may never return."""
         self._waiting = True
         try:
             return fetch()

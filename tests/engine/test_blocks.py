@@ -227,3 +227,41 @@ def test_padding_reaches_neither_loss_nor_gradient(multiple):
     expected = -np.log(softmax(logits.asnumpy())[range(10), tags]).mean()
     assert [trained.step(padded, metrics=metric).loss, metric.get()[1]] == pytest.approx([expected] * 2, rel=1e-5)
     assert_close(arrays(net), arrays(twin))
+
+
+class Branching(nn.Dense):
+    def hybrid_forward(self, F, x, weight, bias):
+        logits = super().hybrid_forward(F, x, weight, bias)
+        return logits if mx.autograd.is_training() else F.softmax(logits)
+
+
+def test_a_block_trains_its_training_branch_and_predicts_with_the_other():
+    trained = session(Branching(3))
+    probabilities = trained.predict(batch()[0])[0]
+    np.testing.assert_allclose(softmax(trained.step(batch()).outputs[0]), probabilities, atol=1e-6)
+
+
+def test_a_second_label_does_not_become_a_sample_weight_unasked():
+    with pytest.raises(mt.InputError, match="second label as a sample weight"):
+        mt.Session(Pair(), {"left": (4, 5), "right": (4, 5)}, labels=["y", "z"], loss=gluon.loss.L2Loss())
+
+
+def test_a_label_of_weight_zero_may_be_anything():
+    (x, y), weights = batch(), np.array([[1], [1], [0], [1]])
+    losses = [
+        session(dense(), labels=["y", "w"]).step((x, labels, weights)).loss for labels in (y, [*y[:2], 255, y[3]])
+    ]
+    assert losses[0] == losses[1]
+
+
+def test_an_embedding_with_sparse_gradients_trains_like_a_dense_one():
+    nets = [stack(nn.Embedding(9, 4, sparse_grad=sparse), nn.Dense(3)) for sparse in (True, False)]
+    for net in nets:
+        session(net).step((np.arange(20).reshape(4, 5) % 9, batch()[1]))
+    assert_close(*map(arrays, nets))
+
+
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
+def test_a_fresh_symbol_block_starts_its_batch_norm_as_the_identity():
+    net = gluon.SymbolBlock(mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, eps=1e-9), mx.sym.var("data"))
+    np.testing.assert_allclose(session(net).predict(batch()[0])[0], batch()[0], rtol=1e-5)

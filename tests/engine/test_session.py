@@ -1,3 +1,5 @@
+import types
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ FORMS = {
     "list of NDArrays on cpu:1": lambda x, y: [mx.nd.array(a, mx.cpu(1)) for a in (x, y)],
     "DataBatch": lambda x, y: mx.io.DataBatch([mx.nd.array(x)], [mx.nd.array(y)]),
     "padded DataBatch": lambda x, y: mx.io.DataBatch([mx.nd.array([*x, x[0]])], [mx.nd.array([*y, 99])], pad=1),
+    "a class of its own": lambda x, y: types.SimpleNamespace(data=[mx.nd.array(x)], label=[mx.nd.array(y)]),
     "other dtypes": lambda x, y: (x.astype(">f8"), y.astype("uint8")),
     "float64 NDArray": lambda x, y: (mx.nd.array(x, dtype="float64"), mx.nd.array(y, dtype="int64")),
     "Fortran order": lambda x, y: (np.asfortranarray(x), np.repeat(y, 2)[::2]),
@@ -289,3 +292,30 @@ def test_summary_lists_layers_and_counts():
     lines = [line.split() for line in session(mlp(norm=True), frozen="fc2").summary().splitlines()]
     assert ["fc1", "FullyConnected", "(4,", "8)", "48"] in lines
     assert " ".join(lines[-1]) == "91 parameters (64 trainable, 27 frozen), 16 auxiliary values"
+
+
+def test_an_autoencoders_label_is_its_input():
+    data, x = S.var("data"), batch()[0]
+    trained = session(S.LinearRegressionOutput(S.FullyConnected(data, num_hidden=5), data))
+    error = ((trained.predict(x)[0] - x) ** 2).mean()
+    assert trained.evaluate([(x,)], [mt.MSE(), mt.Loss()]) == pytest.approx({"mse": error, "loss": error / 2})
+
+
+def test_a_fixed_batch_size_is_blamed_on_its_reshape():
+    fixed = session(
+        S.SoftmaxOutput(S.Reshape(S.var("data"), shape=(4, 5), name="fixed"), name="softmax"), optimizer=None
+    )
+    with pytest.raises(mt.ShapeError, match=r"'fixed' \(Reshape\) can't turn data \(2, 5\) into \(4, 5\)"):
+        fixed.evaluate([batch(2)], mt.Accuracy())
+
+
+def test_a_stock_optimizers_own_multipliers_count():
+    optimizer = mx.optimizer.SGD(param_idx2name={0: "fc1_weight"})
+    optimizer.set_lr_mult({0: 0.0, "fc2_bias": 0.0})
+    trained = session(optimizer=optimizer)
+    before = values(trained)
+    trained.step(batch())
+    assert [name for name, array in values(trained).items() if (array == before[name]).all()] == [
+        "fc1_weight",
+        "fc2_bias",
+    ]

@@ -135,6 +135,20 @@ def test_time_major_inputs_and_tables_are_split_rightly():
     assert_close(*sessions)
 
 
+@pytest.mark.parametrize("flat", [False, True])
+def test_time_major_labels_are_split_like_their_input(flat):
+    logits = S.FullyConnected(S.var("data"), num_hidden=3, flatten=False, name="fc")
+    net = S.SoftmaxOutput(logits.reshape((-1, 3)) if flat else logits, preserve_shape=True, name="softmax")
+    x, y = np.random.default_rng(0).normal(size=(4, 4, 2)), np.arange(16) % 3
+    inputs = {"data": mt.Spec((4, 4, 2), batch_axis=1)}
+    sessions = [
+        mt.Session(net, inputs, optimizer=mt.SGD(1), context=context) for context in ("cpu", ["cpu:0", "cpu:1"])
+    ]
+    for trained in sessions:
+        trained.step((x, y if flat else y.reshape(4, 4)))
+    assert_close(*sessions)
+
+
 def test_a_context_named_twice_is_refused():
     with pytest.raises(mt.ContextError, match="each only once"):
         session(context=["cpu", "cpu:0"])

@@ -66,6 +66,16 @@ HEADS = {
     "make_loss": (lambda z, y: S.make_loss(squares(z, y)), REAL, lambda z: ((z - REAL) ** 2).sum() / 4),
     "one value": (lambda z, y: S.MakeLoss(S.mean(squares(z, y))), REAL, lambda z: ((z - REAL) ** 2).mean()),
     "one sum": (lambda z, y: S.MakeLoss(S.sum(squares(z, y))), REAL, lambda z: ((z - REAL) ** 2).sum()),
+    "two sums": (
+        lambda z, y: S.MakeLoss(S.sum(squares(z, y), axis=(0, 1)) + 2 * S.sum(S.abs(z))),
+        REAL,
+        lambda z: ((z - REAL) ** 2).sum() + 2 * abs(z).sum(),
+    ),
+    "sum of means": (
+        lambda z, y: S.MakeLoss(S.sum(S.mean(squares(z, y), axis=0))),
+        REAL,
+        lambda z: ((z - REAL) ** 2).sum() / 4,
+    ),
     "MakeLoss batch": (
         lambda z, y: S.MakeLoss(squares(z, y), normalization="batch"),
         REAL,
@@ -214,6 +224,15 @@ def test_a_loss_that_cannot_be_masked_is_refused():
     trained = scaled_input(lambda z, y: S.MakeLoss(S.mean(squares(by_time(z), y))))
     with pytest.raises(mt.InputError, match="y is masked.*SequenceMask"):
         trained.step((X, masked(TARGETS)))
+
+
+def test_a_sum_beside_a_mean_is_not_split():
+    def mixed(z, y):
+        return S.MakeLoss(S.sum(squares(z, y)) + S.mean(z))
+
+    assert scaled_input(mixed).step((X, REAL)).loss == pytest.approx(((X - REAL) ** 2).sum() + X.mean())
+    with pytest.raises(mt.InputError, match="mixes a sum"):
+        scaled_input(mixed, accumulate=2).step((X, REAL))
 
 
 def test_a_softmax_over_flattened_sequences_is_refused():

@@ -96,8 +96,9 @@ def graphs(draw):
         if kind == "other":
             h = draw(st.sampled_from([S.softmax(h, axis=1), S.LeakyReLU(h), S.Dropout(h, p=0.3), S.LRN(h, nsize=3)]))
         tensors.append((h, channels, size))
-    head = S.SoftmaxOutput(S.FullyConnected(tensors[-1][0], num_hidden=3, name="fc"), name="softmax")
-    return S.Group([head, S.BlockGrad(draw(st.sampled_from(tensors[1:]))[0])]), shape
+    logits = S.FullyConnected(tensors[-1][0], num_hidden=3, name="fc")
+    head = S.SoftmaxOutput(S.relu(logits) if draw(st.booleans()) else logits, name="softmax")
+    return S.Group([head, draw(st.sampled_from([*(t for t, *_ in tensors[1:]), logits]))]), shape
 
 
 @settings(max_examples=60)
