@@ -174,6 +174,8 @@ def prepare_fusion(graph: Graph, dtypes: Mapping[Tensor, np.dtype], params: Coll
     for node in nodes:
         if node.op == "elemwise_add":  # Fusing a sum into a convolution mixes up inputs that the two share.
             node.op, node.options = "add_n", {"num_args": "2"}
+        if node.op == "_copy" or (node.op == "Dropout" and node.option("mode") != "always"):
+            node.op, node.options = "BlockGrad", {}  # Fusion removes these, and loses track of a variable below them.
     # A fused layer keeps only its last tensor, even if something else reads an earlier one. BlockGrad ends a fusion.
     readers = graph.consumers()
     for tensor in map(Tensor, weighted):

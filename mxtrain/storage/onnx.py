@@ -134,7 +134,7 @@ def export_onnx(session: Session, path: StrPath, *, verify: bool = True) -> Path
         raise InputError(f"export_onnx takes a Session, not a {type(session).__name__}.")
     symbol = prediction_graph(session).symbol()
     specs = {name: spec for name, spec in session.inputs.items() if name in symbol.list_inputs()}
-    rows = next((spec.shape[spec.batch_axis] for spec in specs.values()), 0)
+    rows = next((spec.shape[spec.batch_axis] for spec in specs.values() if spec.batch_axis is not None), 0)
     inputs, grown = _examples(specs, rows, 0), _examples(specs, rows, 1)
     own = session.params
     params = {name: own[name].asnumpy() for name in symbol.list_inputs() if name not in inputs}
