@@ -17,7 +17,7 @@ CASES = {
     "mlp-momentum": ((32, 784), "sgd", 600),
     "lenet": ((128, 1, 28, 28), "adam", 30),
     "lenet-predict": ((128, 1, 28, 28), None, 60),
-    "resnet18": ((32, 3, 64, 64), "sgd", 4),
+    "resnet18": ((32, 3, 64, 64), "sgd", 6),
     "lstm": ((32, 35, 64), "adam", 30),
 }
 SETTINGS = {"adam": {"learning_rate": 0.002}, "sgd": {"learning_rate": 0.01, "momentum": 0.9}}

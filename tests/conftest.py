@@ -29,8 +29,10 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
+    import nets
+
     try:
-        resolve(session.config.getoption("--context"))
+        nets.CONTEXT = resolve(session.config.getoption("--context"))
     except ContextError as error:
         raise pytest.UsageError(str(error)) from None
 

@@ -11,13 +11,15 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.engine.batches import Batch, Reader
-from mxtrain.engine.executors import Device, Plan
+from mxtrain.engine.cache import Cache
 from mxtrain.engine.model import Model
+from mxtrain.engine.plan import Device, Plan
 from mxtrain.engine.results import StepResult, Values, to_numpy
 from mxtrain.engine.watch import Watcher
 from mxtrain.graph import objective
 from mxtrain.graph.objective import Mode, Request
 from mxtrain.graph.shapes import Shape, tensor_shapes
+from mxtrain.params import copy_params
 from mxtrain.runtime.contexts import reduces_on_device
 
 
@@ -26,24 +28,23 @@ class Replicas:
 
     def __init__(self, model: Model, contexts: Sequence[mx.Context], optimize: bool, rescaled: bool) -> None:
         self.model, self.reader = model, Reader(model)
-        self.first = Device(model, contexts[0], model.params, optimize, rescaled)
-        self.devices = [self.first] + [
-            Device(
-                model,
-                context,
-                {name: array.copyto(context) for name, array in model.params.items()},
-                optimize,
-                rescaled,
-            )
-            for context in contexts[1:]
-        ]
+        self.devices = [Device(model, contexts[0], model.params, optimize, rescaled)]
+        for context in contexts[1:]:
+            self.devices.append(Device(model, context, copy_params(model.params, context), optimize, rescaled))
+        self.first = self.devices[0]
+        self._caches = [Cache(device) for device in self.devices]
         self._store: mx.kv.KVStore | None = None
         self._whole_shapes: dict[Request, dict[tuple[str, Any], Shape]] = {}
 
     def train_only(self, names: Collection[str], frozen: Collection[str]) -> None:
-        self.first.train_only(names, frozen, self.model.gradient)
+        self.first.grads = {
+            name: self.first.grads[name] if name in self.first.grads else self.model.gradient(name) for name in names
+        }
         for device in self.devices[1:]:
-            device.train_only(names, frozen, lambda name, params=device.params: mx.nd.zeros_like(params[name]))  # type: ignore[misc]
+            device.grads = {name: mx.nd.zeros_like(device.params[name]) for name in names}
+        for cache in self._caches:
+            cache.device.frozen = frozen
+            cache.clear()
         if self.devices[1:] and names:
             on_gpus = all(device.context.device_type == "gpu" for device in self.devices)
             self._store = mx.kv.create("device" if on_gpus else "local")
@@ -54,15 +55,15 @@ class Replicas:
         request = _request(mode, batch, fetch, 1.0, bool(watchers))
         count = min(len(self.devices), batch.rows)
         if count == 1:
-            parts, plans = [batch], [self.first.plan(request)]
+            parts, plans = [batch], [self._caches[0].plan(request)]
         else:
             edges = [-(-batch.rows * index // count) for index in range(count + 1)]
             parts = [self.reader.part(batch, start, stop) for start, stop in itertools.pairwise(edges)]
-            plans = []
-            for device, part in zip(self.devices, parts, strict=False):
-                for name, array in self.model.params.items() if device is not self.first else ():
+            for device in self.devices[1:count]:
+                for name, array in self.model.params.items():
                     array.copyto(device.params[name])
-                plans.append(device.plan(_request(mode, part, fetch, part.rows / batch.rows, bool(watchers))))
+            shared = (_request(mode, part, fetch, part.rows / batch.rows, bool(watchers)) for part in parts)
+            plans = [cache.plan(own) for cache, own in zip(self._caches, shared, strict=False)]
         for rule in plans[0].objective.rules:
             rule.check(to_numpy(batch.arrays[rule.name]))
         return Pass(self, request, batch, parts, plans, watchers)
@@ -157,7 +158,7 @@ class Pass:
             axis = next((axis for axis, size in enumerate(whole[slot]) if size != first.shape[axis]), None)
             if axis is not None:
                 joined[slot] = np.concatenate(pieces, axis) if on_host else mx.nd.concat(*pieces, dim=axis)
-            elif slot[0] == "gradient" or self.plans[0].objective.sums and slot[0] == "output":
+            elif slot[0] == "gradient" or (self.plans[0].objective.sums and slot[0] == "output"):
                 joined[slot] = sum(pieces)
             else:  # It has no batch axis, so it is taken to be a mean over the batch.
                 joined[slot] = sum(piece * share for piece, share in zip(pieces, self._shares(), strict=True))

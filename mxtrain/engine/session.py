@@ -40,6 +40,9 @@ class _Params(dict[str, mx.nd.NDArray]):
     """The live arrays. Assigning to a name writes into its array, which the executors are bound to."""
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self:
+            super().__setitem__(name, value)
+            return
         values, report = match({name: value}, {name: self[name].shape})
         report.require_all()
         assign(self, values)

@@ -48,6 +48,32 @@ def pool_first(graph: Graph) -> None:
             readers = graph.consumers()
 
 
+def stack_rows(graph: Graph, shapes: Mapping[Tensor, Shape], images: Collection[str], width: int) -> None:
+    """Give a convolution of one-channel `images` its kernel's rows as channels: shifted copies of the image.
+
+    oneDNN has no vectorised kernel for the weights' gradient of one channel. The images must need no gradient.
+    """
+    for node in graph.nodes():
+        if node.op != "Convolution" or not node.inputs[0].node.is_variable or node.inputs[0].node.name not in images:
+            continue
+        image, weight = node.inputs[:2]
+        usual = all(
+            set(node.option(key) or [value]) == {value} for key, value in (("stride", 1), ("dilate", 1), ("pad", 0))
+        )
+        if not usual or len(shapes[image]) != 4 or shapes[image][1] != 1 or node.option("layout", "NCHW") != "NCHW":
+            continue
+        (filters, _, rows, columns), (count, _, height, _) = shapes[weight], shapes[Tensor(node)]
+        growth = width / rows * (-(-filters // width) * width) / filters
+        if rows < width and growth <= MAX_GROWTH and math.prod(shapes[Tensor(node)]) * rows * columns >= MIN_WORK:
+            shifted = [op("slice_axis", image, axis=2, begin=row, end=row + height) for row in range(rows)]
+            filler = op("_zeros", shape=(count, width - rows, height, shapes[image][3]), dtype="float32")
+            node.inputs[0] = op("Concat", *shifted, filler, dim=1, num_args=rows + 1)
+            node.inputs[1] = _extended(
+                weight, (filters, rows * columns), (filters, width * columns), (filters, width, 1, columns)
+            )
+            node.options["kernel"] = str((1, columns))
+
+
 def _extended(tensor: Tensor, old: tuple[int, int], new: tuple[int, int], shape: Shape) -> Tensor:
     """See a tensor as an `old` matrix, extend that with zeros to `new`, and give it `shape`."""
     if old == new:

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
@@ -18,15 +18,13 @@ from mxtrain.engine.session import Session
 from mxtrain.engine.sources import batch_count, check_source, epoch_of
 from mxtrain.errors import InputError, unknown_name
 from mxtrain.metrics import Loss
+from mxtrain.monitor import Monitor
 from mxtrain.storage.checkpoints import Checkpoints
 from mxtrain.training.callbacks import Event, Kind, as_callbacks
 from mxtrain.training.history import VALIDATION, Epoch, History
 from mxtrain.training.position import Position, random_state, set_random_state
 from mxtrain.training.progress import Progress
 from mxtrain.training.signals import NUMBERS, Abandoned, HeldSignals
-
-if TYPE_CHECKING:
-    from mxtrain.monitor import Monitor
 
 logger = logging.getLogger(__name__)
 
@@ -61,23 +59,14 @@ def fit(
         check_source(source)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
         raise InputError(f"checkpoints must be a Checkpoints(folder, every=...); got {checkpoints!r}.")
-    names = (
-        [name for metric in metrics for name, _ in metric.get_name_value()] if checkpoints and checkpoints.best else []
-    )
-    if checkpoints and checkpoints.best and checkpoints.best.removeprefix(VALIDATION) not in names:
-        raise unknown_name("score", checkpoints.best, names)
+    if checkpoints and checkpoints.best:
+        names = [name for metric in metrics for name, _ in metric.get_name_value()]
+        if checkpoints.best.removeprefix(VALIDATION) not in names:
+            raise unknown_name("score", checkpoints.best, names)
     position = Position(data, metrics, as_callbacks(callbacks), session.cluster)
     shown = Progress(False if session.cluster.rank else progress)
-    run = _Run(
-        session,
-        position,
-        epochs,
-        validation,
-        monitor,
-        checkpoints,
-        shown,
-        [fetch] if isinstance(fetch, str) else list(fetch),
-    )
+    fetch = [fetch] if isinstance(fetch, str) else list(fetch)
+    run = _Run(session, position, epochs, validation, monitor, checkpoints, shown, fetch)
 
     with contextlib.ExitStack() as stack:
         for callback in position.callbacks:

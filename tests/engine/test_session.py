@@ -1,11 +1,15 @@
+import copy
+import ctypes
 import types
 
 import mxnet as mx
 import numpy as np
 import pytest
+from mxnet.base import _LIB
 from nets import S, assert_close, batch, batches, mlp, mlp_probabilities, module_after, session, values
 
 import mxtrain as mt
+from mxtrain.runtime import cpu, threads
 
 
 def test_a_prediction_uses_the_current_weights(context):
@@ -319,3 +323,31 @@ def test_a_stock_optimizers_own_multipliers_count():
         "fc1_weight",
         "fc2_bias",
     ]
+
+
+def test_a_deep_copy_of_the_parameters_is_a_snapshot():
+    trained = session()
+    snapshot, before = copy.deepcopy(trained.params), values(trained)
+    trained.step(batch())
+    assert_close(snapshot, before, 0)
+
+
+@pytest.mark.skipif(not cpu.can_lower_threads(), reason="needs several cores, and no thread count set by the user")
+def test_a_tiny_step_gives_the_threads_back_even_if_it_fails():
+    counts = []
+    note = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
+        lambda *_: counts.append(_LIB.omp_get_max_threads())
+    )
+
+    def count_threads(*_):
+        _LIB.MXEnginePushSync(note, None, None, (ctypes.c_int * 2)(1, 0), None, 0, None, 0, None, 0, None)
+        mx.nd.waitall()
+        return 0
+
+    trained = session(context="cpu")
+    trained.step(batch(), metrics=mx.metric.CustomMetric(count_threads))
+    with pytest.raises(mt.ShapeError):
+        trained.step(batch(), metrics=mt.MSE())
+    mx.nd.waitall()
+    count_threads()
+    assert counts == [1, threads.default_threads()]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nets import S, assert_close, batch, convnet, mlp, session, values
 
 import mxtrain as mt
-from mxtrain.engine import executors
+from mxtrain.engine import cache
 
 
 def unrolled(length):
@@ -68,10 +68,10 @@ def test_executors_are_reused_and_their_number_is_bounded():
     gc.collect()
     others = alive()
     trained = session()
-    for rows in range(2 * executors.CACHE_SIZE, 0, -1):
+    for rows in range(2 * cache.CACHE_SIZE, 0, -1):
         trained.step(batch(rows))
     full = alive()
-    assert len(full) - len(others) == executors.CACHE_SIZE + 1  # One more lends its memory.
+    assert len(full) - len(others) == cache.CACHE_SIZE + 1  # One more lends its memory.
     for rows in (3, 1, 2):
         trained.step(batch(rows))
     assert set(map(id, alive())) == set(map(id, full))

@@ -167,3 +167,16 @@ def test_filters_that_come_from_the_batch_are_not_cached():
     net = S.Convolution(S.var("image"), S.var("filters"), num_filter=1, kernel=(1, 1), no_bias=True)
     matcher = mt.Session(net, {"image": (1, 1, 1, 1), "filters": (1, 1, 1, 1)})
     assert [matcher.predict((np.ones((1,) * 4), np.full((1,) * 4, value)))[0].item() for value in (2, 3)] == [2, 3]
+
+
+@pytest.mark.parametrize("kernel", [(5, 5), (7, 2), (4, 1)])
+def test_stacked_rows_keep_the_gradients(kernel):
+    h = S.Convolution(S.var("data"), num_filter=8 if kernel[0] == 4 else 20, kernel=kernel, name="conv")
+    net = S.SoftmaxOutput(S.FullyConnected(S.tanh(h), num_hidden=3, name="fc"), name="softmax")
+    graph, data = Graph.parse(net), batch(3, shape=(1, 9, 11))
+    rewrites.stack_rows(graph, tensor_shapes(graph, {"data": (3, 1, 9, 11)}), ["data"], 8)
+    assert [node.option("kernel") for node in graph.nodes() if node.name == "conv"] == [(1, kernel[1])]
+    fast, plain = (session(net, (3, 1, 9, 11), optimize=optimize) for optimize in (True, False))
+    for fetch in ([], ["data_backward", "conv_weight_backward"]):
+        assert_close(fast.step(data, fetch=fetch).fetched, plain.step(data, fetch=fetch).fetched, 1e-4)
+        assert_close(fast.grads, plain.grads, 1e-4)

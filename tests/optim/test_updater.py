@@ -201,3 +201,12 @@ def test_setting_the_rate_replaces_the_schedule_and_scaling_keeps_it():
     for updater in (scaled, fixed):
         updater.update(one(0), one(1))
     assert (scaled.learning_rate, fixed.learning_rate) == pytest.approx((0.05, 0.3))
+
+
+@pytest.mark.parametrize("optimizer", [mt.SGD(0.1, 0.9), mt.Adam(), mt.RMSProp()], ids=lambda o: type(o).__name__)
+def test_a_mean_with_no_gradient_ends_at_zero_not_in_the_denormal_range(optimizer):
+    weights, updater, nothing = one(1), mt.Updater(optimizer), one(0)
+    updater.update(weights, one(1))
+    for _ in range(1100):
+        updater.update(weights, nothing)
+    assert next(iter(updater.state()[0].values())).asscalar() == 0

@@ -6,6 +6,7 @@ import numpy as np
 import mxtrain as mt
 
 S = mx.sym
+CONTEXT = "cpu"  # `pytest --context` replaces it.
 
 
 def mlp(classes=3, hidden=8, norm=False, dropout=0.0, **head):
@@ -39,7 +40,7 @@ def batches(count, rows=4, **options):
 
 
 def session(net=None, shape=(4, 5), **options):
-    options.setdefault("optimizer", mt.SGD(0.1))
+    options = {"optimizer": mt.SGD(0.1), "context": CONTEXT, **options}
     return mt.Session(mlp() if net is None else net, {"data": shape}, **options)
 
 
