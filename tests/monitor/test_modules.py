@@ -38,7 +38,9 @@ def test_module_fit_prints_and_trains_as_without(context, capsys):
     for monitor in None, Monitor(2, monitor_all=True, histograms=True):
         mx.random.seed(0)
         module = mx.mod.Module(net, context=context)
-        module.fit(mx.io.NDArrayIter(images, np.arange(24) % 3, 8), num_epoch=2, monitor=monitor)
+        data = mx.io.NDArrayIter(images, np.arange(24) % 3, 8)
+        # Module reads the running statistics at an epoch's end without waiting for the last backward pass.
+        module.fit(data, num_epoch=2, monitor=monitor, batch_end_callback=lambda _: mx.nd.waitall())
         results.append({name: array.asnumpy() for part in module.get_params() for name, array in part.items()})
     for name, expected in results[0].items():
         np.testing.assert_allclose(results[1][name], expected, atol=1e-6)
