@@ -20,7 +20,7 @@ else:
             import_module("mxtrain.runtime.builds").require_installed()
             api = import_module("mxtrain._api")
             if hasattr(api, name):
-                return getattr(api, name)
+                return globals().setdefault(name, getattr(api, name))
         raise AttributeError(f"module 'mxtrain' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
 
 
 class MXTrainError(Exception):
@@ -32,6 +34,13 @@ class NonFiniteError(MXTrainError, FloatingPointError):
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
         self.name = name
+
+
+def whole(what: str, value: Any, least: int) -> int:
+    """Return `value` as an int, or refuse it."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{what} must be a whole number, {least} or more, but it is {value!r}.")
+    return int(value)
 
 
 def listed(names: Iterable[object], limit: int = 12) -> str:

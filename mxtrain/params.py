@@ -19,7 +19,6 @@ from mxtrain.runtime.contexts import resolve_context
 Arrays = dict[str, mx.nd.NDArray]
 Shape = tuple[int, ...]
 
-_DTYPES = frozenset(map(np.dtype, ["float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool"]))
 _COUNTED = re.compile(r"([a-z]+)(\d+)(?=_)")
 _OPERATOR_STEMS = {"convolution", "deconvolution", "fullyconnected", "batchnorm", "layernorm", "embedding", "leakyrelu"}
 
@@ -34,7 +33,7 @@ def as_ndarray(value: Any, context: mx.Context | None = None) -> mx.nd.NDArray:
     if array.dtype.kind not in "biuf":
         raise InputError(f"Expected an array of numbers, got {type(value).__name__} of dtype {array.dtype}.")
     dtype = array.dtype.newbyteorder("=")
-    if dtype not in _DTYPES:
+    if dtype not in private.DTYPES:
         dtype = np.dtype("float64" if dtype.kind == "f" else "int64")
     return mx.nd.array(array, ctx=context or mx.cpu(), dtype=dtype)
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from mxtrain.data import stages
-from mxtrain.data.items import as_array, fields, whole
+from mxtrain.data.items import as_array, fields
 from mxtrain.data.sequences import BatchByLength
-from mxtrain.errors import InputError, ShapeError, listed
+from mxtrain.errors import InputError, ShapeError, listed, whole
 
 
 class Dataset:

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from mxtrain.errors import InputError, ShapeError, listed
-
-
-def whole(what: str, value: Any, least: int) -> int:
-    """Return `value` as an int, or refuse it."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{what} must be a whole number, {least} or more, but it is {value!r}.")
-    return int(value)
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -69,11 +69,11 @@ def bind(
     check_names(specs, symbol)
     graph = Graph.parse(symbol)
     all_shapes = variable_shapes(graph, {name: spec.shape for name, spec in specs.items()})
-    typed = tensor_dtypes(graph, dict.fromkeys(label_names(graph)) | {name: spec.dtype for name, spec in specs.items()})
+    labels, auxiliary = label_names(graph), symbol.list_auxiliary_states()
+    typed = tensor_dtypes(graph, dict.fromkeys(labels) | {name: spec.dtype for name, spec in specs.items()})
     check_dtypes(typed, context)
     dtypes = {tensor.node.name: dtype for tensor, dtype in typed.items() if tensor.node.is_variable}
 
-    labels, auxiliary = label_names(graph), symbol.list_auxiliary_states()
     inputs = [name for name in all_shapes if name in specs or name in labels]
     param_shapes = {name: shape for name, shape in all_shapes.items() if name not in inputs}
     with seeded(seed):

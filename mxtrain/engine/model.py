@@ -185,7 +185,7 @@ class BlockModel(Model):
         values = initial.given(self.shapes, [*self.inputs, *self.labels], self.block)
         # Gluon applies an mx.init default by its own rules; a function or an array stands in for a missing `init`.
         stock = initial.default is None or isinstance(initial.default, mx.init.Initializer)
-        empty = [name for name, parameter in self._parameters.items() if not _contexts(parameter)]
+        empty = [name for name, parameter in self._parameters.items() if not private.contexts_of(parameter)]
         for name, parameter in self._parameters.items():
             # A SymbolBlock's Parameters have no `init`, and Gluon would draw even a running variance at random.
             ruled = not stock or isinstance(self.block, mx.gluon.SymbolBlock) or name in self.auxiliary
@@ -240,14 +240,6 @@ class BlockModel(Model):
             if parameter.list_ctx() != [context]:
                 parameter.reset_ctx(context)
         self.params = {name: self._parameters[name].data(context) for name in self.shapes}
-
-
-def _contexts(parameter: mx.gluon.Parameter) -> list[mx.Context]:
-    """Where a Parameter lives or, deferred, is going to. Empty if `initialize` was never called."""
-    try:
-        return parameter.list_ctx()
-    except RuntimeError:
-        return []
 
 
 def multipliers_by_name(model: Model, given: Mapping[str, float] | None) -> dict[str, float]:

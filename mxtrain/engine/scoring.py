@@ -40,7 +40,7 @@ def check_distinct(metrics: list[mx.metric.EvalMetric]) -> None:
 
 def scores(metrics: list[mx.metric.EvalMetric]) -> dict[str, float]:
     """The metrics' values by name. A Loss that has nothing to report, as with a CustomOp head, is left out."""
-    reporting = [metric for metric in metrics if metric.num_inst or not isinstance(metric, Loss)] if metrics else []
+    reporting = [metric for metric in metrics if metric.num_inst or not isinstance(metric, Loss)]
     return {name: float(value) for metric in reporting for name, value in metric.get_name_value()}
 
 

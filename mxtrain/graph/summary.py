@@ -9,6 +9,7 @@ import mxnet as mx
 
 from mxtrain.graph.nodes import Graph, Tensor
 from mxtrain.graph.shapes import Shape, tensor_shapes
+from mxtrain.tables import aligned
 
 
 def summarize(
@@ -29,17 +30,8 @@ def summarize(
             count = sum(unlisted.pop(tensor.node.name, 0) for tensor in node.inputs if tensor.node.is_variable)
             kind = "input" if node.is_variable else node.op
             rows.append((node.name, kind, str(shapes.get(Tensor(node), "?")), f"{count:,}" if count else ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "{:<{}}  {:<{}}  {:<{}}  {:>{}}".format(*(x for pair in zip(row, widths) for x in pair)).rstrip()
-        for row in rows
-    ]
 
     states = sum(sizes[name] for name in auxiliary)
     total, trained = sum(sizes.values()) - states, sum(sizes[name] for name in trainable)
-    return "\n".join(
-        [
-            *lines,
-            f"{total:,} parameters ({trained:,} trainable, {total - trained:,} frozen), {states:,} auxiliary values",
-        ]
-    )
+    counts = f"{total:,} parameters ({trained:,} trainable, {total - trained:,} frozen), {states:,} auxiliary values"
+    return f"{aligned(rows, '<<<>')}\n{counts}"

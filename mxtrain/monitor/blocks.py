@@ -17,7 +17,7 @@ from mxnet.gluon import Block
 from mxtrain.monitor.anatomy import Anatomy
 from mxtrain.monitor.records import Origin
 from mxtrain.monitor.sample import Sample
-from mxtrain.runtime import taps
+from mxtrain.runtime import private, taps
 
 
 def _descendants(block: Block) -> Iterator[Block]:
@@ -53,7 +53,7 @@ class BlockPass:
     def __init__(self, sample: Sample, roots: list[Block]) -> None:
         self.sample = sample
         self.parameters = {name: p for root in roots for name, p in root.collect_params().items()}
-        self.lanes = max((len(taps.contexts_of(p)) for p in self.parameters.values()), default=1) or 1
+        self.lanes = max((len(private.contexts_of(p)) for p in self.parameters.values()), default=1) or 1
         self.names: dict[int, tuple[str, mx.nd.NDArray]] = {}  # By id. Holding the array keeps its id from reuse.
         self.readers: dict[str, list[Origin]] = {}
         self.probes: list[tuple[Origin, mx.nd.NDArray]] = []

@@ -10,6 +10,8 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mxtrain.tables import aligned
+
 
 @attrs.frozen
 class Stats:
@@ -107,6 +109,4 @@ def table(records: Sequence[Record]) -> str:
         numbers = map(_text, (record.value, stats.mean, stats.std, stats.min, stats.max))
         counts = f"{stats.zeros:.0%}", str(stats.nan), str(stats.inf)
         rows.append([str(record.step), record.name, record.kind, *numbers, *counts])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = ">" + "<<" + ">" * 8
-    return "\n".join("  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths)) for row in rows)
+    return aligned(rows, "><<" + ">" * 8)

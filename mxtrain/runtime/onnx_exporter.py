@@ -11,6 +11,8 @@ from unittest.mock import patch
 import mxnet as mx
 import numpy as np
 
+from mxtrain.runtime.private import DTYPES
+
 OPSET, IR_VERSION = 13, 7  # The newest operator set that the exporter writes, and the file format that goes with it.
 
 
@@ -28,8 +30,7 @@ def export_graph(symbol: mx.sym.Symbol, arrays: Mapping[str, Any], shapes: Mappi
     import onnx
     from mxnet.onnx.mx2onnx._export_onnx import MXNetGraph
 
-    dtypes = map(np.dtype, ("float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool"))
-    codes = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes}
+    codes = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
     mapping = SimpleNamespace(NP_TYPE_TO_TENSOR_TYPE=codes, TENSOR_TYPE_TO_NP_TYPE={v: k for k, v in codes.items()})
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = IR_VERSION, {"": OPSET}

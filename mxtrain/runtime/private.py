@@ -15,6 +15,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, c_str_array, check_call
 
+# MXNet's element types, in the order of its codes for them.
+DTYPES = [np.dtype(name) for name in ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")]
 _BACKEND = "MXNET_SUBGRAPH_BACKEND"
 _binding = threading.RLock()
 
@@ -47,6 +49,11 @@ def automatic_stems(block: mx.gluon.Block) -> set[str]:
     stems: set[str] = set()
     block.apply(lambda child: stems.update(re.findall("[a-z]+", child._alias())))
     return stems
+
+
+def contexts_of(parameter: mx.gluon.Parameter) -> list[mx.Context]:
+    """Where a Parameter lives or, deferred, is going to. Empty if `initialize` was never called."""
+    return parameter.list_ctx() if parameter._data or parameter._deferred_init else []
 
 
 def finish_initialization(parameter: mx.gluon.Parameter) -> None:

@@ -234,10 +234,6 @@ def activation_type(block: mx.gluon.Block) -> str | None:
     return getattr(block, "_act_type", None)
 
 
-def contexts_of(parameter: mx.gluon.Parameter) -> list[mx.Context]:
-    return parameter.list_ctx() if parameter._data or parameter._deferred_init else []
-
-
 def first_array(parameter: mx.gluon.Parameter) -> mx.nd.NDArray | None:
     """A Parameter's value on its first device, whatever its storage type. None until it is initialised."""
     return parameter._data[0] if parameter._data else None

@@ -14,10 +14,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mxtrain.data.items import whole
 from mxtrain.engine.session import Session
 from mxtrain.engine.stepping import all_finite
-from mxtrain.errors import FormatError, InputError
+from mxtrain.errors import FormatError, InputError, whole
 from mxtrain.graph.nodes import Graph
 from mxtrain.params import as_ndarray, match, translate
 from mxtrain.storage.atomic import StrPath

@@ -17,6 +17,7 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.errors import FormatError, InputError, MXTrainError, listed
+from mxtrain.runtime.private import DTYPES
 from mxtrain.storage import native
 from mxtrain.storage.atomic import atomic_path
 
@@ -143,10 +144,8 @@ def read_arrays(file: BinaryIO, path: Path) -> dict[str, Any]:
         if name in arrays:
             raise FormatError(f"Can't read {path}: it has two arrays named {name!r}.")
         dtype = np.dtype(array.dtype).newbyteorder("=")
-        if dtype not in native.DTYPES:
-            raise FormatError(
-                f"Can't read {path}: {name!r} has the element type {dtype}. MXNet has {listed(native.DTYPES)}."
-            )
+        if dtype not in DTYPES:
+            raise FormatError(f"Can't read {path}: {name!r} has the element type {dtype}. MXNet has {listed(DTYPES)}.")
         arrays[name] = array.astype(dtype, copy=False)
     return arrays
 
@@ -166,8 +165,8 @@ def to_numpy(name: str, array: Any) -> np.ndarray:
     values = array.asnumpy() if isinstance(array, mx.nd.NDArray) else np.asarray(array, order="C")
     if values.dtype.names == ("bfloat16",):
         return native.widen_bfloat16(values.view(np.uint16))
-    if values.dtype not in native.DTYPES:
-        raise InputError(f"{name!r} has the element type {values.dtype}. MXNet has {listed(native.DTYPES)}.")
+    if values.dtype not in DTYPES:
+        raise InputError(f"{name!r} has the element type {values.dtype}. MXNet has {listed(DTYPES)}.")
     return values
 
 

@@ -21,6 +21,7 @@ from mxtrain.storage.formats import Arrays, impostor, reading, require
 from mxtrain.storage.manifest import MANIFEST
 from mxtrain.storage.models import load_model
 from mxtrain.storage.store import read_checkpoint, stores_in
+from mxtrain.tables import aligned
 
 __all__ = ["describe"]
 
@@ -28,9 +29,7 @@ __all__ = ["describe"]
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
     # Names come from a file, and must not reach the terminal as control codes.
     lines = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    formats = [f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths)]
-    return "\n".join("  ".join(formats).format(*line).rstrip() for line in lines)
+    return aligned(lines, ("<" * text_columns).ljust(len(header), ">"))
 
 
 def _count(array: Any) -> int:

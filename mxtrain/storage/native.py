@@ -15,8 +15,9 @@ from typing import Any, BinaryIO
 import mxnet as mx
 import numpy as np
 
+from mxtrain.runtime.private import DTYPES
+
 MAGIC = struct.pack("<Q", 0x112)
-DTYPES = [np.dtype(name) for name in ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")]
 _BFLOAT16 = 12
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # 64-bit shapes; storage types; NumPy's shape rules
 _DENSE, _ROW_SPARSE, _CSR = 0, 1, 2  # Each is also the number of index arrays that it has.

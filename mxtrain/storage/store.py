@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import logging
-import numbers
 import os
 import re
 import weakref
@@ -13,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mxtrain.errors import FormatError, InputError
+from mxtrain.errors import FormatError, InputError, whole
 from mxtrain.storage.atomic import StrPath, as_path, sync, writing
 from mxtrain.storage.formats import Arrays
 from mxtrain.storage.manifest import FILES, NewerFormatError, Saved, fill, read_checkpoint, read_manifest, verify
@@ -69,11 +68,6 @@ def _fingerprint(checkpoint: Path) -> list[tuple[int, ...]]:
     return found
 
 
-def _check_count(what: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-
-
 class Store:
     """The checkpoints of the model `name` in `folder`. Other models may share the folder.
 
@@ -93,7 +87,7 @@ class Store:
 
     def path(self, updates: int) -> Path:
         """Where the checkpoint of that update count is, or would be."""
-        _check_count("The update count", updates, 0)
+        whole("The update count", updates, 0)
         return self.folder / f"{self.name}-{updates:09d}"
 
     def lock(self) -> None:
@@ -201,7 +195,7 @@ class Store:
 
     def prune(self, keep: int, protect: Iterable[int] = ()) -> None:
         """Delete what is older than the newest `keep` whole checkpoints, except for the counts in `protect`."""
-        _check_count("keep", keep, 1)
+        whole("keep", keep, 1)
         protected = set(protect)
         with writing(self.folder), self._exclusive():
             for updates, path in self.checkpoints():

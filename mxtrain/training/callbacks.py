@@ -13,10 +13,9 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from mxtrain.data.items import whole
 from mxtrain.engine.results import StepResult
 from mxtrain.engine.session import Session
-from mxtrain.errors import InputError
+from mxtrain.errors import InputError, whole
 from mxtrain.optim.optimizers import check_number
 from mxtrain.storage.checkpoints import higher_is_better
 from mxtrain.training.history import History

@@ -11,12 +11,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mxtrain.data.items import whole
 from mxtrain.engine import scoring
 from mxtrain.engine.results import StepResult
 from mxtrain.engine.session import Session
 from mxtrain.engine.sources import batch_count, check_source, epoch_of
-from mxtrain.errors import InputError, unknown_name
+from mxtrain.errors import InputError, unknown_name, whole
 from mxtrain.metrics import Loss
 from mxtrain.monitor import Monitor
 from mxtrain.storage.checkpoints import Checkpoints

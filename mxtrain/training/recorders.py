@@ -8,8 +8,7 @@ from pathlib import Path
 
 import mxnet as mx
 
-from mxtrain.data.items import whole
-from mxtrain.errors import InputError, listed
+from mxtrain.errors import InputError, listed, whole
 from mxtrain.storage.atomic import StrPath, as_path, atomic_write, writing
 from mxtrain.storage.files import save_params
 from mxtrain.training.callbacks import Event, updated
