@@ -15,7 +15,8 @@ from gluon_nets import chain, normed
 from mxnet.gluon import HybridBlock, model_zoo, nn
 
 import mxtrain as mt
-from mxtrain.graph import rewrites, rules
+from mxtrain.backends.mxnet import rewrites
+from mxtrain.graph import rules
 
 S = mx.sym
 IMAGES, FACES, TOKENS, STEPS, DIGITS = (8, 3, 96, 96), (8, 3, 56, 56), (16, 64, 32), (32, 35, 64), (128, 1, 28, 28)

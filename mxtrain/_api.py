@@ -1,8 +1,13 @@
 """The public names. `mxtrain` hands them out on first use."""
 
 from mxtrain import layers
+from mxtrain.backends.mxnet.binding import bind
+from mxtrain.backends.torch.registry import register_torch_operator
 from mxtrain.data import Dataset, load_mnist, read_idx
 from mxtrain.errors import ContextError, FormatError, InputError, MXTrainError, NonFiniteError, ShapeError
+from mxtrain.exporters.onnx import export_onnx
+from mxtrain.exporters.stock import export
+from mxtrain.exporters.torch.export import export_torch, to_torch
 from mxtrain.graph.shapes import Spec, infer_shapes
 from mxtrain.metrics import MAE, MSE, Accuracy, CrossEntropy, Loss, Metric, Perplexity, TopKAccuracy
 from mxtrain.monitor import Monitor
@@ -10,15 +15,11 @@ from mxtrain.optim import schedules
 from mxtrain.optim.optimizers import SGD, Adam, AdamW, RMSProp
 from mxtrain.optim.updater import Updater
 from mxtrain.params import LoadReport, copy_params
-from mxtrain.runners.executors.binding import bind
-from mxtrain.runners.torch.registry import register_torch_operator
 from mxtrain.session.results import StepResult
 from mxtrain.session.session import Session
 from mxtrain.storage.checkpoints import Checkpoints
 from mxtrain.storage.files import load_params, save_params
-from mxtrain.storage.models import export, load_model
-from mxtrain.storage.onnx import export_onnx
-from mxtrain.storage.torch.export import export_torch, to_torch
+from mxtrain.storage.models import load_model
 from mxtrain.training.callbacks import EarlyStopping, Event, ReduceOnPlateau, ResetOptimizer
 from mxtrain.training.gradients import check_gradients
 from mxtrain.training.history import History

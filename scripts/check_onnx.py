@@ -27,10 +27,10 @@ from audit.cases import all_cases
 from random_weights import random_session
 
 import mxtrain as mt
+from mxtrain.exporters.deploy import prediction_graph
+from mxtrain.exporters.verify import made_up_batch
 from mxtrain.graph.heads import label_names
 from mxtrain.graph.nodes import Graph
-from mxtrain.storage.deploy import prediction_graph
-from mxtrain.storage.verify import made_up_batch
 
 TOLERANCE = 1e-3  # Of an output's largest value
 

@@ -27,13 +27,13 @@ import numpy as np
 from random_weights import random_session
 
 import mxtrain as mt
+from mxtrain.backends.torch.translation import check_operators
 from mxtrain.commands.convert import parse_inputs
+from mxtrain.exporters.deploy import prediction_graph
+from mxtrain.exporters.verify import Arrays, Predict, Verifier, made_up_batch
 from mxtrain.graph.heads import find_heads, label_names
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.shapes import batch_size, variable_shapes
-from mxtrain.runners.torch.translation import check_operators
-from mxtrain.storage.deploy import prediction_graph
-from mxtrain.storage.verify import Arrays, Predict, Verifier, made_up_batch
 
 PREDICTION = 1e-3  # Of an output's largest value
 # Of the length of the whole change. Rounding tips some ReLUs and maxima, and BatchNorm on few rows magnifies that.

@@ -8,7 +8,7 @@ import numpy as np
 import mxtrain as mt
 from mxtrain.graph.heads import label_names
 from mxtrain.graph.nodes import Graph, variable_options
-from mxtrain.runners.initializers import gluon_constants
+from mxtrain.model.initializers import gluon_constants
 
 
 def random_session(net: mx.sym.Symbol, inputs: dict[str, mt.Spec], **options: object) -> mt.Session:

@@ -12,12 +12,26 @@ from mxtrain.errors import ContextError
 from mxtrain.runtime import repairs
 
 repairs.install()
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # Each takes its share of the cores.
+    os.environ.setdefault("MXTRAIN_LOCAL_WORKERS", workers)
 pytest.register_assert_rewrite("contract")
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+SMOKE = (
+    *("runtime/test_repairs.py", "commands/test_run.py", "data/test_dataset.py", "data/test_other_arrays.py"),
+    *("metrics/", "optim/test_updater.py", "backends/test_contract.py", "storage/test_files.py"),
+    *("storage/test_numpy_mode.py", "monitor/test_executors.py", "test_cli.py", "test_docs.py"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SMOKE):
+        item.add_marker("smoke")
 
 
 def resolve(name):
@@ -33,7 +47,7 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     import nets
 
-    from mxtrain.runners.choice import place
+    from mxtrain.session.choice import place
 
     try:
         [nets.CONTEXT] = place(session.config.getoption("--context"), "auto", None, distributed=False).contexts

@@ -9,6 +9,8 @@ from pathlib import Path
 import mxnet as mx
 
 from mxtrain.errors import InputError, listed
+from mxtrain.exporters.onnx import export_onnx
+from mxtrain.exporters.torch.export import export_torch
 from mxtrain.graph.heads import label_names
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.shapes import Spec
@@ -16,8 +18,6 @@ from mxtrain.runtime.private import DTYPES
 from mxtrain.session.session import Session
 from mxtrain.storage import files
 from mxtrain.storage.models import load_model
-from mxtrain.storage.onnx import export_onnx
-from mxtrain.storage.torch.export import export_torch
 
 _INPUT = re.compile(r"(?P<name>.+)=(?P<shape>\d+(,\d+)*)(:(?P<dtype>\w+))?(@(?P<axis>\d+))?")
 

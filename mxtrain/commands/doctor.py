@@ -16,7 +16,7 @@ from mxtrain.errors import MXTrainError
 from mxtrain.runtime import builds, cuda, pytorch, threads
 
 if TYPE_CHECKING:
-    from mxtrain.runners.choice import Backend
+    from mxtrain.session.choice import Backend
 
 __all__ = ["doctor"]
 

@@ -74,3 +74,16 @@ def _zero_state(rnn: Node, projected: bool) -> Tensor:
     first_step = op("slice_axis", rnn.inputs[0], axis=0, begin=0, end=1)
     one_per_row = op("zeros_like", op("slice_axis", first_step, axis=2, begin=0, end=1))
     return op("BlockGrad", op("broadcast_axis", one_per_row, axis=(0, 2), size=(layers, width)))
+
+
+def fixed_gammas(graph: Graph) -> list[str]:
+    """The variables that `fix_gamma` defines as 1. MXNet resets them in forward, and lets the update move them."""
+    return [
+        tensor.node.name
+        for tensor, readers in graph.consumers().items()
+        if tensor.node.is_variable
+        and all(
+            reader and reader.op in BATCH_NORMS and reader.inputs[1] == tensor and reader.option("fix_gamma", True)
+            for reader in readers
+        )
+    ]

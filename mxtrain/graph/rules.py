@@ -193,3 +193,20 @@ def _substitute(graph: Graph, rewritten: Mapping[Node, Tensor | Sequence[Tensor]
                 new.inputs = [replacements.get(tensor, tensor) for tensor in new.inputs]
         replacements |= {Tensor(node, index): tensor for index, tensor in enumerate(outputs)}
     graph.outputs = [replacements.get(tensor, tensor) for tensor in graph.outputs]
+
+
+def _unsigned(tensor: Tensor) -> Tensor:
+    is_negation = tensor.node.op == "negative" or (tensor.node.op, tensor.node.option("scalar")) == ("_mul_scalar", -1)
+    return tensor.node.inputs[0] if is_negation else tensor
+
+
+def is_half_of_softplus(node: Node, facts: Facts) -> bool:
+    """Gluon's logistic losses compute relu(x) + softrelu(-|x|). That is smooth, but both terms have no slope at 0."""
+    sources = {node.inputs[0], _unsigned(node.inputs[0])}
+    magnitudes = [reader for x in sources for reader in facts.readers[x] if reader and reader.op == "abs"]
+    negations = [reader for size in magnitudes for reader in facts.readers[Tensor(size)] if reader]
+    return node in facts.differentiated and any(
+        reader and reader.option("act_type") == "softrelu" and _unsigned(Tensor(negation)).node is not negation
+        for negation in negations
+        for reader in facts.readers[Tensor(negation)]
+    )

@@ -259,3 +259,13 @@ def named_shapes(symbol: mx.sym.Symbol, given: Mapping[str, Shape]) -> dict[str,
     except mx.MXNetError:
         return {}
     return {name: shape for name, shape in zip(internals.list_outputs(), shapes) if shape and min(shape) > 0}
+
+
+def check_dtypes(dtypes: Mapping[Tensor, np.dtype], context: mx.Context) -> None:
+    """Refuse what would bind and then fail at the first forward pass."""
+    for tensor, dtype in dtypes.items():
+        if context.device_type != "gpu" and dtype == np.float16 and tensor.node.op in ("FullyConnected", "Convolution"):
+            raise InputError(
+                f"Layer {tensor.node.name!r} computes in float16, which MXNet can't do on a CPU. Use a GPU that MXNet "
+                'has kernels for, or cast the layer to float32. precision="bfloat16" then saves time on PyTorch.'
+            )

@@ -12,14 +12,14 @@ import mxnet as mx
 from mxnet.executor import Executor
 from mxnet.gluon import Block, Parameter
 
+from mxtrain.backends.autograd.hooks import BlockHooks
+from mxtrain.backends.mxnet.listener import Listener, Naming
 from mxtrain.errors import NonFiniteError
 from mxtrain.graph.anatomy import Anatomy, Origin
+from mxtrain.model.protocol import Observer
 from mxtrain.monitor.checks import locate
 from mxtrain.monitor.sample import Sample, Settings
 from mxtrain.params import as_ndarray
-from mxtrain.runners.executors.listener import Listener, Naming
-from mxtrain.runners.hooks import BlockHooks
-from mxtrain.runners.protocol import Observer
 from mxtrain.runtime import gluon, taps
 from mxtrain.runtime.modes import classic
 from mxtrain.session.session import Session

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mxtrain.graph.scaling import Scaling
-from mxtrain.runners.protocol import Outputs, Runner, Sums, Workers
+from mxtrain.model.protocol import Outputs, Runner, Sums, Workers
 from mxtrain.session.cluster import Cluster
 
 

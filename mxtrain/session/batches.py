@@ -13,8 +13,8 @@ from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.nets import Mode
 from mxtrain.graph.rows import Example
 from mxtrain.graph.shapes import Shape, Spec, batch_size
-from mxtrain.runners.model import Model, bucket_of
-from mxtrain.runners.protocol import Batch
+from mxtrain.model.model import Model, bucket_of
+from mxtrain.model.protocol import Batch
 from mxtrain.runtime.modes import classic
 
 BatchLike: TypeAlias = "Mapping[str, object] | Sequence[object] | ArrayLike | mx.io.DataBatch"

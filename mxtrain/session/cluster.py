@@ -151,7 +151,7 @@ def join(kvstore: str | None, backend: str = "mxnet") -> Cluster:
 @functools.cache  # A process can join a job only once.
 def _connection(backend: str) -> Cluster:
     if backend == "torch":
-        from mxtrain.runners.torch.workers import TorchTransport
+        from mxtrain.backends.torch.workers import TorchTransport
 
         cluster = Cluster(TorchTransport())
     else:

@@ -12,18 +12,18 @@ import numpy as np
 from mxnet.metric import EvalMetric
 from tqdm.auto import tqdm
 
+from mxtrain.backends.autograd.calling import rows_twice
+from mxtrain.data.sources import batch_count, epoch_of
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.nets import Mode
 from mxtrain.graph.rows import Place
 from mxtrain.graph.shapes import changed_axes
-from mxtrain.runners.calling import rows_twice
-from mxtrain.runners.protocol import Batch, Outputs
+from mxtrain.model.protocol import Batch, Outputs
 from mxtrain.runtime.modes import exclusively
 from mxtrain.session import scoring
 from mxtrain.session.batches import BatchLike
 from mxtrain.session.cluster import Cluster
 from mxtrain.session.results import Predictions
-from mxtrain.session.sources import batch_count, epoch_of
 from mxtrain.session.states import Carried
 
 Results: TypeAlias = dict[int | str, np.ndarray]  # Outputs by index, and fetched tensors by name

@@ -11,12 +11,12 @@ from mxtrain.arrays import ArrayLike
 from mxtrain.errors import unknown_name
 from mxtrain.graph.summary import Summary
 from mxtrain.keys import Names
+from mxtrain.model.model import Model
+from mxtrain.model.protocol import Batch, Outputs, Task
 from mxtrain.optim.updater import Updater
 from mxtrain.params import assign, match
-from mxtrain.runners.choice import Placement, runner_for
-from mxtrain.runners.model import Model
-from mxtrain.runners.protocol import Batch, Outputs, Task
 from mxtrain.runtime.modes import exclusive
+from mxtrain.session.choice import Placement, runner_for
 
 
 class LiveModel:

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from mxtrain.arrays import to_numpy
-from mxtrain.runners.protocol import Outputs
+from mxtrain.model.protocol import Outputs
 
 
 class StepResult:

@@ -17,8 +17,8 @@ from mxtrain.metrics import Loss, Metric
 from mxtrain.metrics.base import choose
 from mxtrain.metrics.scores import named_scores
 from mxtrain.metrics.totals import copied
+from mxtrain.model.protocol import Batch, Outputs
 from mxtrain.params import Arrays, as_ndarray
-from mxtrain.runners.protocol import Batch, Outputs
 
 Labels = Mapping[str, Array]
 

@@ -18,18 +18,18 @@ from mxtrain.graph.objective import require_head
 from mxtrain.graph.scaling import Scaling
 from mxtrain.graph.shapes import Inputs, Spec
 from mxtrain.keys import Names, as_names
+from mxtrain.model.blocks import BlockSetup, block_model
+from mxtrain.model.initializers import Initial, Initializer
+from mxtrain.model.model import Model, SymbolModel
+from mxtrain.model.protocol import Batch, Outputs, Task
 from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays, LoadReport, ParameterOwner, ParameterSource, assign, match
-from mxtrain.runners.blocks import BlockSetup, block_model
-from mxtrain.runners.choice import Backend, Contexts, Precision, place
-from mxtrain.runners.initializers import Initial, Initializer
-from mxtrain.runners.model import Model, SymbolModel
-from mxtrain.runners.protocol import Batch, Outputs, Task
 from mxtrain.runtime.modes import NumpyMode, Seed, exclusive, exclusively, seeded
 from mxtrain.session import scoring
 from mxtrain.session.accumulator import Accumulator
 from mxtrain.session.batches import BatchLike, Reader
+from mxtrain.session.choice import Backend, Contexts, Precision, place
 from mxtrain.session.cluster import Cluster, is_job, join
 from mxtrain.session.inference import evaluate_all, predict_all
 from mxtrain.session.live import LiveModel, LiveParams

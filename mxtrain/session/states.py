@@ -12,8 +12,8 @@ from mxtrain.errors import InputError, ShapeError, is_whole, unknown_name
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.objective import Slot, resolve
 from mxtrain.graph.shapes import Shape, Spec, batch_size
-from mxtrain.runners.model import Model
-from mxtrain.runners.protocol import Batch, Outputs
+from mxtrain.model.model import Model
+from mxtrain.model.protocol import Batch, Outputs
 
 Carried = dict[str, Array]  # A state that it lacks is zero.
 

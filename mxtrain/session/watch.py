@@ -12,7 +12,7 @@ import numpy as np
 
 from mxtrain.arrays import Array
 from mxtrain.errors import NonFiniteError
-from mxtrain.runners.protocol import Batch, Observer, Outputs, Runner, Task
+from mxtrain.model.protocol import Batch, Observer, Outputs, Runner, Task
 
 if TYPE_CHECKING:
     from mxtrain.session.session import Session

@@ -12,17 +12,15 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from mxtrain.errors import FormatError, InputError, impostor, listed, mxnet_reason, unknown_name, whole
+from mxtrain.errors import FormatError, InputError, impostor, listed, mxnet_reason, unknown_name
 from mxtrain.graph.nodes import Graph
-from mxtrain.keys import Names, advice
-from mxtrain.runtime.modes import CLASSIC, exclusively
-from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath, as_path, atomic_write
-from mxtrain.storage.deploy import cut, prediction_graph, require_session
+from mxtrain.keys import advice
+from mxtrain.runtime.modes import CLASSIC
+from mxtrain.storage.atomic import StrPath, as_path
 from mxtrain.storage.files import load_params
-from mxtrain.storage.formats import reading, write_arrays
+from mxtrain.storage.formats import reading
 
-__all__ = ["LoadedModel", "export", "load_model"]
+__all__ = ["LoadedModel", "load_model"]
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +78,7 @@ def _read_symbol(path: Path) -> mx.sym.Symbol:
         ) from error
 
 
-def _parameter_files(prefix: Path) -> dict[int, Path]:
+def parameter_files(prefix: Path) -> dict[int, Path]:
     """A model's parameter files by epoch. One whose name has no epoch counts as -1."""
     pattern = re.compile(re.escape(prefix.name) + _PARAMS_ENDING)
     matches = ((pattern.fullmatch(path.name), path) for path in sorted(prefix.parent.glob("*")))
@@ -106,7 +104,7 @@ def _locate(path: Path, epoch: int | None) -> tuple[Path, Path | None]:
             )
         if prefix != path and epoch is None:
             return graph, path
-    files = _parameter_files(prefix)
+    files = parameter_files(prefix)
     epochs = sorted(files.keys() - {-1})
     if epoch is not None and epoch not in epochs:
         raise FormatError(f"{prefix} has no parameters for epoch {epoch!r}. It has: {listed(epochs)}.")
@@ -157,30 +155,3 @@ def load_model(path: StrPath, *, epoch: int | None = None) -> LoadedModel:
             f"but the graph takes {listed(net.list_inputs(), 4)}. {advice(params, for_block=False)}".rstrip()
         )
     return LoadedModel(net, params)
-
-
-def export(
-    session: Session, prefix: StrPath, *, epoch: int = 0, head: bool = True, outputs: Names | None = None
-) -> tuple[Path, Path]:
-    """Write `PREFIX-symbol.json` and `PREFIX-0000.params` for stock MXNet, and return both paths.
-
-    With `head=False` the graph loses its training head, and takes no labels. `outputs` names the tensors or layers at
-    which to cut the graph; the parameters of the rest are left out.
-    """
-    epoch = whole("epoch", epoch, 0)
-    require_session("export", session)
-    with exclusively():
-        symbol = (cut(session, outputs) if head else prediction_graph(session, outputs)).symbol()
-        text = symbol.tojson(remove_amp_cast=False)
-    prefix = Path(str(as_path(prefix)).removesuffix("-symbol.json"))
-    paths = Path(f"{prefix}-symbol.json"), Path(f"{prefix}-{epoch:04d}.params")
-    params = session.params
-    groups = {"arg": symbol.list_arguments(), "aux": symbol.list_auxiliary_states()}
-    arrays = {f"{tag}:{name}": params[name] for tag, names in groups.items() for name in names if name in params}
-    with atomic_write(paths[0]) as file:  # If either can't be written, neither is replaced.
-        file.write(text.encode())
-        file.flush()
-        write_arrays(paths[1], arrays)
-    if (newest := max(_parameter_files(prefix))) > epoch:
-        logger.warning("%s also has parameters of epoch %d, which load_model takes by default.", prefix, newest)
-    return paths

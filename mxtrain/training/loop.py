@@ -11,6 +11,7 @@ import attrs
 import mxnet as mx
 import numpy as np
 
+from mxtrain.data.sources import batch_count, check_source
 from mxtrain.errors import InputError, unknown_name, whole
 from mxtrain.keys import Names, as_names
 from mxtrain.metrics import Loss
@@ -19,7 +20,6 @@ from mxtrain.monitor import Monitor
 from mxtrain.session import scoring
 from mxtrain.session.results import StepResult
 from mxtrain.session.session import Session
-from mxtrain.session.sources import batch_count, check_source
 from mxtrain.storage.checkpoints import Checkpoints
 from mxtrain.training.callbacks import Callback, Event, Kind, as_callbacks
 from mxtrain.training.history import Epoch, History

@@ -12,13 +12,13 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.data import Dataset
+from mxtrain.data.sources import adapt, epoch_of
+from mxtrain.data.sources.base import Batches, State
 from mxtrain.errors import FormatError, listed
 from mxtrain.keys import prefixed, under
 from mxtrain.metrics.totals import Totals
 from mxtrain.runtime.modes import RandomState, random_state, set_random_state
 from mxtrain.session.cluster import Cluster
-from mxtrain.session.sources import adapt, epoch_of
-from mxtrain.session.sources.base import Batches, State
 from mxtrain.storage.checkpoints import Extra
 from mxtrain.storage.manifest import JsonObject
 from mxtrain.training.callbacks import Callback

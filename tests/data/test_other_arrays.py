@@ -7,7 +7,7 @@ import pytest
 
 import mxtrain as mt
 from mxtrain.arrays import as_numpy
-from mxtrain.session.sources import epoch_of
+from mxtrain.data.sources import epoch_of
 
 FRAME = pd.DataFrame(
     {"age": [3, 1, 2], "tall": [True, False, True], "pets": pd.array([1, None, 0], "Int64"), "name": list("abc")},

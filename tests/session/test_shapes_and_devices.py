@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nets import S, assert_close, batch, convnet, mlp, session, values
 
 import mxtrain as mt
-from mxtrain.runners.executors import cache
+from mxtrain.backends.mxnet import cache
 
 
 def unrolled(length):

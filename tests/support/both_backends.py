@@ -5,9 +5,9 @@ import numpy as np
 import torch
 
 import mxtrain as mt
+from mxtrain.backends.torch.translation import Translation, gradients
 from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.nodes import Graph
-from mxtrain.runners.torch.translation import Translation, gradients
 
 
 def with_loss(case):

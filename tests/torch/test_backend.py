@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mxtrain as mt
-from mxtrain.runners.torch import runner, transfers
+from mxtrain.backends.torch import runner, transfers
 from mxtrain.runtime import cuda, lending, pytorch
 
 
@@ -329,7 +329,7 @@ def test_the_users_generator_and_modes_are_left_alone():
 
 @pytest.mark.parametrize(("precision", "expected"), [(None, "tf32"), ("float32", "ieee")])
 def test_float32_turns_tf32_off_for_the_pass(precision, expected, monkeypatch):
-    from mxtrain.runners.torch.registry import REGISTERED
+    from mxtrain.backends.torch.registry import REGISTERED
 
     seen = []
     monkeypatch.setitem(REGISTERED, "tanh", lambda x: seen.append(torch.backends.cudnn.conv.fp32_precision) or x)

@@ -8,8 +8,8 @@ import pytest
 from contract import Contract
 
 import mxtrain as mt
-from mxtrain.runners import blocks, choice
-from mxtrain.session import session
+from mxtrain.model import blocks
+from mxtrain.session import choice, session
 
 # Each file, and its tests that are about MXNet's executors, errors, profiler or gradients of constants
 BORROWED = {

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mxtrain as mt
-from mxtrain.runners.torch import registry
+from mxtrain.backends.torch import registry
 
 
 def test_the_samples_run(tmp_path, monkeypatch):

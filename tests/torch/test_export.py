@@ -14,10 +14,10 @@ from both_backends import assert_close
 from mxnet.gluon import nn, rnn
 
 import mxtrain as mt
+from mxtrain.backends.torch import registry
+from mxtrain.backends.torch.operators import elementwise
 from mxtrain.cli import main
-from mxtrain.runners.torch import registry
-from mxtrain.runners.torch.operators import elementwise
-from mxtrain.storage.torch import model
+from mxtrain.exporters.torch import model
 
 DATA = mx.sym.var("data")
 

@@ -8,13 +8,13 @@ from both_backends import assert_close, on_mxnet, on_torch, run_on_torch, with_l
 from torch_cases import all_cases
 
 import mxtrain as mt
+from mxtrain.backends.torch.operators import OPERATORS, host
+from mxtrain.exporters.torch.model import build
+from mxtrain.exporters.torch.module import as_module
+from mxtrain.exporters.torch.source import run_source, write_source
 from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import Graph, Node
-from mxtrain.runners.torch.operators import OPERATORS, host
-from mxtrain.storage.torch.model import build
-from mxtrain.storage.torch.module import as_module
-from mxtrain.storage.torch.source import run_source, write_source
 
 CASES = all_cases()
 

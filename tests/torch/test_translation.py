@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxtrain as mt
+from mxtrain.backends.torch import registry
+from mxtrain.backends.torch.translation import Translation, gradients
 from mxtrain.graph.nodes import Graph, op, variable
-from mxtrain.runners.torch import registry
-from mxtrain.runners.torch.translation import Translation, gradients
 
 X = mx.sym.var("x")
 

@@ -1,0 +1,1 @@
+"""The ways in which a net is computed. Each is imported only when it is chosen."""

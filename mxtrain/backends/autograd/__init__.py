@@ -1,0 +1,1 @@
+"""The backend that calls a Gluon block as it is, under `mx.autograd`."""

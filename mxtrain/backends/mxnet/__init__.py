@@ -1,0 +1,1 @@
+"""The default backend: a graph on cached MXNet executors."""

@@ -1,0 +1,123 @@
+"""Corrections of reductions, powers, indexing and narrow floats."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mxtrain.backends.mxnet.corrections.parts import changed, equals, fixed, has_gradient, outputs_like, part
+from mxtrain.graph import heads
+from mxtrain.graph.nodes import Node, Tensor, op
+from mxtrain.graph.rules import Facts, Rule
+
+# These add up many values in the dtype of their input.
+_ACCUMULATING = heads.SOFTMAX | {
+    *("sum", "nansum", "mean", "prod", "nanprod", "norm", "moments", "softmax", "log_softmax", "softmin"),
+    *("L2Normalization", "LayerNorm", "GroupNorm", "_contrib_AdaptiveAvgPooling2D"),
+}
+
+
+def _shared_among_ties(node: Node, facts: Facts) -> Tensor:
+    """The kernel gives the whole gradient to each of the values that tie."""
+    x = node.inputs[0]
+    ties = op("broadcast_equal", fixed(x), changed(node, [fixed(x)], keepdims=True))
+    count = op("_maximum_scalar", changed(node, [ties], "sum"), scalar=1)
+    limit = float(min(np.finfo(facts.dtypes[x]).max, np.finfo(np.float32).max))
+    finite = op("clip", Tensor(node), a_min=-limit, a_max=limit)
+    zero = op("elemwise_div", op("elemwise_sub", finite, fixed(finite)), fixed(count))
+    return op("elemwise_add", fixed(Tensor(node)), zero)
+
+
+def _product_around_zeros(node: Node, facts: Facts) -> Tensor:
+    """The kernel divides the product by each factor. Here, a lone zero multiplies the product of the others."""
+    x = node.inputs[0]
+    zeros = equals(x, 0)
+    count = changed(node, [zeros], "sum")
+    lone_zero = changed(node, [op("where", zeros, x, op("zeros_like", x))], "sum")
+    factor = op("elemwise_add", equals(count, 0), op("elemwise_mul", equals(count, 1), lone_zero))
+    return op("elemwise_mul", changed(node, [op("where", zeros, op("ones_like", x), x)]), factor)
+
+
+def _is_trained_length(node: Node, facts: Facts) -> bool:
+    """The gradient of a vector of zeros is 0 / 0."""
+    return node.option("ord", 2) == 2 and has_gradient(node, facts)
+
+
+def _length_without_zeros(node: Node, facts: Facts) -> Tensor:
+    x = node.inputs[0]
+    is_zero = equals(changed(node, [fixed(x)], keepdims=True, out_dtype=None), 0)
+    length = changed(node, [op("broadcast_add", x, is_zero)])
+    return op("where", op("reshape_like", is_zero, fixed(length)), op("zeros_like", length), length)
+
+
+def _is_zeroth_power(node: Node, facts: Facts) -> bool:
+    """At 0, the gradient is 0 * infinity. A focal loss with a gamma of 0 gets there."""
+    return node.option("scalar") == 0 and has_gradient(node, facts)
+
+
+def _ones(node: Node, facts: Facts) -> Tensor:
+    x = node.inputs[0]
+    return op("where", op("zeros_like", x), x, op("ones_like", x))
+
+
+def _power_with_zeros(node: Node, facts: Facts) -> Tensor:
+    """Where one input is 0, the other has no gradient. The kernel multiplies 0 by infinity there."""
+    zeros = op("zeros_like", op("broadcast_add", *map(fixed, node.inputs)))
+    base, exponent = (op("broadcast_add", tensor, zeros) for tensor in node.inputs)
+    inputs = [op("where", other, own, fixed(own)) for own, other in ((base, fixed(exponent)), (exponent, fixed(base)))]
+    return changed(node, inputs)
+
+
+def _trains_last_step(node: Node, facts: Facts) -> bool:
+    """Without lengths, the backward pass takes whatever is in its scratch memory for them."""
+    return not node.option("use_sequence_length") and has_gradient(node, facts)
+
+
+def _last_step(node: Node, facts: Facts) -> Tensor:
+    axis = node.option("axis", 0)
+    return op("squeeze", part(node.inputs[0], axis, -1, None), axis=axis)
+
+
+def _with_indices_from_the_start(node: Node, facts: Facts) -> Tensor:
+    """Forward counts a negative index from the end. Backward writes outside the gradient."""
+    x, indices = node.inputs
+    axes, *rest = facts.shapes[indices]
+    sizes = op("Reshape", part(op("shape_array", x), 0, 0, axes), shape=(axes, *[1] * len(rest)))
+    return changed(node, [x, fixed(op("broadcast_mod", op("Cast", indices, dtype="int64"), sizes))])
+
+
+def _has_negative_axis(node: Node, facts: Facts) -> bool:
+    return bool(np.min(node.option("axis")) < 0)
+
+
+def _with_axes_from_the_start(node: Node, facts: Facts) -> Tensor:
+    rank = len(facts.shapes[node.inputs[0]])
+    return changed(node, axis=tuple(int(axis) % rank for axis in np.ravel(node.option("axis"))))
+
+
+def _is_float16(node: Node, facts: Facts) -> bool:
+    return facts.dtypes[node.inputs[0]] == np.float16
+
+
+def _is_not_float32(node: Node, facts: Facts) -> bool:
+    return facts.dtypes[node.inputs[0]] != np.float32
+
+
+def _in_float32(node: Node, facts: Facts) -> list[Tensor]:
+    inputs = [op("Cast", x, dtype="float32") if facts.dtypes[x].kind == "f" else x for x in node.inputs]
+    outputs = outputs_like(node, changed(node, inputs, dtype=None, out_dtype=None), facts)
+    dtype = facts.dtypes[Tensor(node, len(outputs) - 1)].name
+    return [op("Cast", output, dtype=dtype) for output in outputs]
+
+
+RULES = (
+    Rule({"max", "min"}, has_gradient, _shared_among_ties),
+    Rule({"prod", "nanprod"}, has_gradient, _product_around_zeros),
+    Rule({"norm"}, _is_trained_length, _length_without_zeros),
+    Rule({"_power_scalar"}, _is_zeroth_power, _ones),
+    Rule({"_power", "broadcast_power"}, has_gradient, _power_with_zeros),
+    Rule({"SequenceLast"}, _trains_last_step, _last_step),
+    Rule({"gather_nd"}, has_gradient, _with_indices_from_the_start),
+    Rule({"reverse"}, _has_negative_axis, _with_axes_from_the_start),
+    Rule(_ACCUMULATING, _is_float16, _in_float32),
+    Rule({"LRN", "CTCLoss"}, _is_not_float32, _in_float32),  # They have no other kernels.
+)

@@ -1,0 +1,206 @@
+"""A Plan: one executor, with its graph readied for its context, and how to feed and read it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Collection, Mapping
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.backends.mxnet import rewrites
+from mxtrain.backends.mxnet.binding import executor_on
+from mxtrain.backends.mxnet.listener import Listener, Naming
+from mxtrain.backends.mxnet.lowering import TOTALS, lower, prepare_for_gpu
+from mxtrain.graph.anatomy import Anatomy
+from mxtrain.graph.kinds import fixed_gammas, is_random
+from mxtrain.graph.masking import mask_name
+from mxtrain.graph.nodes import Node, Tensor
+from mxtrain.graph.objective import Request, from_heads
+from mxtrain.graph.rules import Setting
+from mxtrain.graph.shapes import Shape, check_dtypes, named_shapes, tensor_dtypes, tensor_shapes
+from mxtrain.model.model import Model
+from mxtrain.model.protocol import Batch, Observer, Values
+from mxtrain.params import Arrays
+from mxtrain.runtime import private
+from mxtrain.runtime.contexts import reduces_on_device
+from mxtrain.runtime.cpu import SingleThread, can_lower_threads
+from mxtrain.runtime.devices import fence
+
+_STORAGE_TYPES = {"1": "row_sparse", "2": "csr"}  # By the value of a variable's __storage_type__
+
+
+@attrs.define(eq=False)
+class Device:
+    """What all of one context's plans are bound to."""
+
+    model: Model
+    context: mx.Context
+    params: Arrays
+    optimize: bool
+    grads: Arrays = attrs.field(factory=dict)
+    frozen: Collection[str] = ()
+    thread_order_token: mx.nd.NDArray = attrs.field(init=False)  # Keeps the changes of the thread count in order
+
+    def __attrs_post_init__(self) -> None:
+        self.thread_order_token = mx.nd.zeros(1, self.context)
+
+
+def _convolved_weights(nodes: list[Node]) -> list[str]:
+    """The weights that inference may put into one of oneDNN's blocked layouts."""
+    weighted = [node for node in nodes if node.op in ("Convolution", "Deconvolution", "FullyConnected")]
+    blocked = any(node.op != "FullyConnected" for node in weighted)
+    return [node.inputs[1].node.name for node in weighted if blocked]
+
+
+def _workspace(node: Node, shapes: Mapping[Tensor, Shape]) -> int:
+    """oneDNN's RNN keeps about 80 numbers of its own for each one that a layer puts out."""
+    return 80 * math.prod(shapes.get(Tensor(node), ())) * node.option("num_layers") if node.op == "RNN" else 0
+
+
+def _storage_type(node: Node) -> str:
+    return _STORAGE_TYPES.get(node.options.get("__storage_type__", ""), "default")
+
+
+def _sparse_gradients(symbol: mx.sym.Symbol, context: mx.Context, arrays: Arrays, grads: Arrays) -> Arrays:
+    """`grads` in the storage types that MXNet infers for them, which only `simple_bind` reveals."""
+    arguments = {name: arrays[name] for name in symbol.list_arguments()}
+    with private.unfused():
+        inferred = symbol.simple_bind(
+            context,
+            dict.fromkeys(grads, "write"),
+            type_dict={name: array.dtype for name, array in arguments.items()},
+            stype_dict={name: array.stype for name, array in arguments.items()},
+            **{name: array.shape for name, array in arguments.items()},
+        ).grad_dict
+    return {name: grad if grad.stype == inferred[name].stype else inferred[name] for name, grad in grads.items()}
+
+
+class Plan:
+    """The executor for one request. It borrows its working memory from `share`."""
+
+    def __init__(self, device: Device, request: Request, share: mx.executor.Executor | None) -> None:
+        model, context, params = device.model, device.context, device.params
+        self.objective = model.objective(request, device.frozen)
+        graph, probes = self.objective.graph, self.objective.probes
+        self._known = model.shapes | dict(request.shapes)
+        self._training, on_cpu = request.mode == "train", context.device_type == "cpu"
+        check_dtypes(tensor_dtypes(graph, model.dtypes), context)
+        sparse = any(_storage_type(node) != "default" or node.option("sparse_grad") for node in graph.nodes())
+
+        differentiated = [*device.grads, *probes.values()] if self._training else []
+        setting = Setting(
+            self._known, model.dtypes, params, differentiated, self._training, on_cpu, device.optimize, request.watched
+        )
+        self._loss_factor = (
+            prepare_for_gpu(graph, setting, self.objective.slots) if reduces_on_device(context) else None
+        )
+        gammas = fixed_gammas(graph) if self._training else []
+        lowered = lower(graph, setting, can_fuse=context == mx.cpu(0) and not sparse)  # MXNet fuses nowhere else.
+        shapes, dtypes = tensor_shapes(graph, self._known), tensor_dtypes(graph, model.dtypes)
+        nodes, symbol = graph.nodes(), graph.symbol()
+        variables = {node.name: Tensor(node) for node in nodes if node.is_variable}
+        buffers = {
+            name: mx.nd.zeros(shapes[tensor], context, dtypes[tensor], _storage_type(tensor.node))
+            for name, tensor in variables.items()
+            if name not in params
+        }
+
+        self.trained = [name for name in variables if self._training and name in device.grads]
+        self.grads = {name: device.grads[name] for name in self.trained}
+        if sparse and self.grads:
+            self.grads = _sparse_gradients(symbol, context, params | buffers, self.grads)
+        self._probes = {name: mx.nd.zeros_like(buffers[probe]) for name, probe in probes.items() if probe in buffers}
+        grads = self.grads | {probes[name]: grad for name, grad in self._probes.items()}
+        self.fused = lowered.fused
+        with contextlib.nullcontext() if self.fused else private.unfused():
+            self.executor = executor_on(symbol, context, params | buffers, grads, share)
+
+        self.random = any(map(is_random, nodes))
+        self.custom = any(node.op == "Custom" for node in nodes)
+        self.proven = False  # A pass has come through without an error.
+        dense = sum(array.size for array in buffers.values() if array.stype == "default")
+        self.unshared_bytes = 4 * (sum(_workspace(node, shapes) for node in nodes) + dense)
+        self._differentiates = bool(grads)
+        self._inputs = [(name, buffers[name]) for name, _ in request.shapes if name in buffers]
+        self._masks = [(name, buffers[mask_name(name)]) for name in request.masked if mask_name(name) in buffers]
+        self._padded_states = [
+            (params[name], buffers[padded][: model.shapes[name][0]]) for padded, name in lowered.padded_states.items()
+        ]
+        self._outputs = [
+            (slot, array, array.shape, array.dtype)
+            for slot, array in zip(self.objective.slots, self.executor.outputs, strict=False)
+        ]
+        # BatchNorm sets a fixed gamma to 1, unless a rewrite has given it a copy.
+        self._copied_gammas = [params[name] for name in set(gammas) - set(fixed_gammas(graph)) if name in params]
+        self._sparse = sparse
+        self._reordered = [params[name] for name in _convolved_weights(nodes) if on_cpu and name in params]
+        self.single_thread = None
+        if self._training and device.optimize and on_cpu and can_lower_threads() and rewrites.is_tiny(graph, shapes):
+            written = [params[name] for name in self.trained] + list(grads.values())
+            self.single_thread = SingleThread(device.thread_order_token, [array for _, array in self._inputs], written)
+
+    def load(self, batch: Batch) -> None:
+        for name, target in self._inputs:
+            values = batch.arrays[name]
+            if not isinstance(values, np.ndarray):
+                values.copyto(target)
+            elif self._sparse and target.stype != "default":
+                mx.nd.array(values, dtype=values.dtype).tostype(target.stype).copyto(target)
+            else:
+                private.write(target, np.ascontiguousarray(values))
+        for name, target in self._masks:
+            private.write(target, np.ascontiguousarray(~np.ma.getmaskarray(batch.arrays[name]), np.float32))
+        for state, padded in self._padded_states:
+            state.copyto(padded)
+
+    @functools.cached_property
+    def _naming(self) -> Naming:
+        symbol, resized = self.objective.symbol, self.objective.resized
+        shapes = named_shapes(symbol if resized is None else resized, self._known)
+        return Naming.of(self.executor, Anatomy(symbol), shapes)
+
+    def listener(self, observer: Observer) -> Listener:
+        """Show the inputs, and return a Listener that shows the coming pass."""
+        listener = Listener(observer, self.executor, self._naming)
+        listener.begin_forward()
+        for name, array in self._inputs:
+            if name in self._naming.shown.origins:
+                listener.add(self._naming.shown.origins[name], array)
+        return listener
+
+    def forward(self) -> None:
+        private.forward(self.executor, self._training)
+
+    def backward(self) -> None:
+        if self._differentiates:
+            with from_heads():
+                private.backward(self.executor)
+        if self.objective.gradient_scale != 1:
+            for grad in [*self.grads.values(), *self._probes.values()]:
+                grad *= self.objective.gradient_scale
+        for gamma in self._copied_gammas:
+            gamma[:] = 1
+        if self._padded_states:
+            fence(self.executor.aux_arrays)
+            for state, padded in self._padded_states:
+                padded.copyto(state)
+
+    def read(self, on_device: bool) -> Values:
+        """Copies of the pass's results: NumPy arrays or, with `on_device`, NDArrays."""
+        values: Values = {}
+        for slot, array, shape, dtype in self._outputs:
+            if self._sparse:
+                array = array.tostype("default")
+            values[slot] = array.copy() if on_device and slot != TOTALS else private.read(array, shape, dtype)
+        if self._loss_factor is not None:
+            values[TOTALS] = np.array([self._loss_factor * values[TOTALS].sum(dtype=np.float64)])
+        for name, grad in self._probes.items():
+            values["gradient", name] = grad.copy() if on_device else grad.asnumpy()
+        if not self._training:
+            for weight in self._reordered:
+                private.plain_layout(weight)
+        return values

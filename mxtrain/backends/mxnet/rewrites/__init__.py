@@ -1,0 +1,30 @@
+"""Rewrites that make a graph faster on a CPU, and keep its values and gradients up to rounding."""
+
+from __future__ import annotations
+
+from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, pooling, sequences
+from mxtrain.backends.mxnet.rewrites.fusion import prepare_fusion
+from mxtrain.backends.mxnet.rewrites.work import is_tiny
+from mxtrain.graph.nodes import Graph
+from mxtrain.graph.rules import Facts, Setting, apply
+from mxtrain.runtime.cpu import vector_width
+
+__all__ = ["is_tiny", "prepare_fusion", "speed_up"]
+
+
+def speed_up(graph: Graph, setting: Setting) -> dict[str, str]:
+    """Rewrite `graph` in place. Returns its new auxiliary states, each with the user's state that it extends."""
+    width = vector_width()
+    if not width:  # The other rewrites lead to oneDNN's kernels.
+        apply([] if setting.watched else [pooling.POOL_FIRST], graph, setting)
+        return {}
+    if setting.watched:  # These two keep every tensor of the user's graph, under its name.
+        apply([channels.STACK_ROWS], graph, setting)
+        return channels.pad_channels(Facts(graph, setting), width)
+
+    apply([channels.STACK_ROWS, activations.JOIN_BOUNDS], graph, setting)
+    padded_states = channels.pad_channels(Facts(graph, setting), width)
+    apply([layouts.CONFINE_BLOCKS, *pooling.RULES, *activations.RULES], graph, setting)
+    if not any(node.option("__storage_type__", 0) > 0 for node in graph.nodes()):  # A Reshape would make it dense.
+        apply(sequences.RULES, graph, setting)
+    return padded_states

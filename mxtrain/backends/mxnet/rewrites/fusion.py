@@ -1,0 +1,91 @@
+"""Readying a graph for MXNet's inference fusion, which folds BatchNorm and activations into convolutions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mxtrain.backends.mxnet.corrections.parts import changed, plain
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream
+from mxtrain.graph.rules import Facts, Rule, Setting, apply
+
+_WEIGHTED = frozenset({"Convolution", "FullyConnected", "BatchNorm"})
+# What weights may be computed with. These give the same result in every pass.
+_STEADY = frozenset(
+    {
+        "Cast",
+        "L2Normalization",
+        "Pad",
+        "Reshape",
+        "transpose",
+        "_full",
+        "_ones",
+        "broadcast_to",
+        "elemwise_mul",
+        "negative",
+    }
+)
+
+
+def _can_fuse(facts: Facts) -> bool:
+    weighted = [node for node in facts.graph.nodes() if node.op in _WEIGHTED]
+    if not any(node.op == "Convolution" for node in weighted):
+        return False
+    # A fused layer keeps the weights that it saw first, so they must not come from the batch.
+    sources = upstream(tensor for node in weighted for tensor in node.inputs[1:])
+    constant = all(node.name in facts.setting.params if node.is_variable else node.op in _STEADY for node in sources)
+    return constant and all(
+        facts.dtypes[Tensor(node)] == np.float32 and node.option("axis", 1) == 1 and not node.option("output_mean_var")
+        for node in weighted
+    )
+
+
+def _as_add_n(node: Node, facts: Facts) -> Tensor:
+    """Fusing a sum into a convolution mixes up inputs that the two share."""
+    return op("add_n", *node.inputs, num_args=2)
+
+
+def _kept_copy(node: Node, facts: Facts) -> Tensor:
+    """Fusion removes copies and Dropout, and loses track of a variable below them."""
+    return op("BlockGrad", node.inputs[0])
+
+
+def _may_fuse(node: Node | None) -> bool:
+    if node is None or node.op == "LeakyReLU":
+        return node is None or node.option("act_type") not in ("elu", "prelu")
+    return node.op in ("BatchNorm", "Activation", "clip")
+
+
+def _branches(node: Node, facts: Facts) -> bool:
+    readers = facts.readers[Tensor(node)]
+    return len(readers) > 1 and (node.op == "FullyConnected" or any(map(_may_fuse, readers)))
+
+
+def _end_fusion(node: Node, facts: Facts) -> Tensor:
+    """A fused layer keeps only its last tensor, even if something else reads an earlier one."""
+    return op("add_n", Tensor(node), num_args=1, name=f"{PREFIX}unfused_{node.name}")
+
+
+def _reads_an_image(dense: Node, facts: Facts) -> bool:
+    return len(facts.shapes[dense.inputs[0]]) > 2
+
+
+def _with_plain_input(dense: Node, facts: Facts) -> Tensor:
+    """A fused dense layer expects the layout of its first pass. That of an image of one pixel may change."""
+    return changed(dense, [plain(dense.inputs[0]), *dense.inputs[1:]])
+
+
+_RULES = (
+    Rule({"FullyConnected"}, _reads_an_image, _with_plain_input),
+    Rule({"elemwise_add"}, lambda node, facts: True, _as_add_n),
+    Rule({"_copy", "Dropout"}, lambda node, facts: node.option("mode") != "always", _kept_copy),
+    Rule(_WEIGHTED, _branches, _end_fusion),
+)
+
+
+def prepare_fusion(graph: Graph, setting: Setting) -> bool:
+    """Whether the fusion is safe for the graph and gains anything. If so, ready the graph for it."""
+    if setting.training or setting.watched or not _can_fuse(Facts(graph, setting)):
+        return False
+    apply(_RULES, graph, setting)
+    graph.outputs = [op("BlockGrad", tensor) for tensor in graph.outputs]
+    return True

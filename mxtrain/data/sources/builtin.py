@@ -1,0 +1,144 @@
+"""MXNet's C++ iterators: CSVIter, LibSVMIter, MNISTIter, ImageRecordIter and ImageDetRecordIter.
+
+Their `pad` and `reset` can't be taken as they are:
+
+- With `round_batch`, the last batch is filled with the first rows of the next pass, which that pass then skips.
+- They read ahead in a thread. After a `reset` in mid-pass, whether those rows are skipped depends on how far it got.
+  CSVIter and LibSVMIter may then repeat rows too.
+- ImageRecordIter reuses its buffers without clearing their `pad`, so that only its first pass reports it rightly.
+  Without `round_batch` it reports none, and fills the batch with whatever the buffer held.
+- MNISTIter drops the rows after its last whole batch.
+
+So the rows are counted in an iterator's first pass, and followed from there. One that was left in mid-pass, or that
+others have used, is at an unknown row. Another is then opened with the same options, and read in its place.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+
+import attrs
+import mxnet as mx
+
+from mxtrain.data.sources.base import Batches, RowQueue, Source, arrays_of, as_batch
+from mxtrain.errors import InputError
+from mxtrain.runtime.iterators import mark, marked
+from mxtrain.runtime.private import kept
+
+_FILES = ("data_csv", "data_libsvm", "image", "path_imgrec")
+_PADS_WRONGLY = ("ImageRecordIter", "ImageRecordUInt8Iter", "ImageRecordInt8Iter")
+
+
+@attrs.define
+class _Record:
+    """What is kept for one of the user's iterators."""
+
+    rows: int | None = None
+    substitute: mx.io.MXDataIter | None = None
+    opened: int = 0
+    tail: list[mx.nd.NDArray] | None = None  # The rows that MNISTIter drops
+
+
+@attrs.frozen
+class _PassEnded:
+    """The mark on an iterator that was read to the end of a pass."""
+
+    rows: int
+    ahead: RowQueue  # The next pass's first rows
+
+
+def _flag(options: dict[str, object], name: str, default: bool) -> bool:
+    return str(options.get(name, default)).lower() not in ("false", "0")
+
+
+class BuiltIn(Source):
+    def __init__(self, iterator: mx.io.MXDataIter, name: str, options: dict[str, object]) -> None:
+        self._iterator, self._name, self._options = iterator, name, options
+        self._size: int = iterator.batch_size
+        self._record = kept(iterator, _Record)
+        asked = name != "MNISTIter" and _flag(options, "round_batch", True)
+        self._rounds = asked or name in _PADS_WRONGLY
+        self._usable = asked == self._rounds
+
+    @property
+    def shuffles_itself(self) -> bool:
+        """MNISTIter shuffles once, by its seed, and the text formats not at all."""
+        return self._name.startswith("Image") and _flag(self._options, "shuffle", False)
+
+    def describe(self) -> dict[str, object]:
+        paths = [str(self._options[key]) for key in _FILES if key in self._options]
+        part = f"{self._options.get('part_index', 0)} of {self._options.get('num_parts', 1)}"
+        return {
+            "kind": self._name,
+            "batch_size": self._size,
+            "bytes": sum(os.path.getsize(path) for path in paths if os.path.isfile(path)),
+            "shuffle": _flag(self._options, "shuffle", self._name == "MNISTIter"),
+            "part": part,
+        }
+
+    def count(self, training: bool) -> int | None:
+        return None if self._record.rows is None else -(-self._record.rows // self._size)
+
+    def batches(self, training: bool) -> Batches:
+        iterator, last = self._at_start()
+        queue, ahead = last.ahead if last else RowQueue(), RowQueue()
+        rows = len(queue)
+        for batch in iterator:
+            real = min(self._size, last.rows - rows) if last and self._rounds else self._size - batch.pad
+            rows += real
+            queue.push(arrays_of(batch), 0, real)
+            if self._rounds:
+                ahead.push(arrays_of(batch), real)
+            while len(queue) > self._size:  # Hold the last batch back until the iterator has reached its end.
+                yield as_batch(queue.pop(self._size), self._iterator)
+        if rows >= self._size or not self._rounds:  # With fewer, MXNet fails in a later pass, for want of padding.
+            mark(iterator, _PassEnded(rows, ahead))
+        if self._name == "MNISTIter" and (tail := self._mnist_tail(rows)):
+            queue.push(tail)
+            rows += tail[0].shape[0]
+        self._record.rows = rows
+        while len(queue):
+            yield as_batch(queue.pop(self._size), self._iterator)
+
+    def _at_start(self) -> tuple[mx.io.MXDataIter, _PassEnded | None]:
+        """An iterator at the start of a pass, and how its last pass ended, if it has had one."""
+        record = self._record
+        if self._usable and self._iterator.first_batch is not None:
+            return self._iterator, None
+        for iterator in (self._iterator, record.substitute):
+            if iterator is not None and isinstance(last := marked(iterator), _PassEnded):
+                iterator.reset()
+                return iterator, last
+        record.substitute = None  # Frees its buffers first.
+        changes: dict[str, object] = {"round_batch": self._rounds}
+        if self.shuffles_itself:  # A run of short passes must not see the same rows each time.
+            changes["seed"] = int(str(self._options.get("seed", 0))) + record.opened
+        record.substitute = self._open(changes)
+        record.opened += 1
+        return record.substitute, None
+
+    def _open(self, changes: dict[str, object]) -> mx.io.MXDataIter:
+        try:
+            return getattr(mx.io, self._name)(**self._options | {"verbose": False, "silent": True} | changes)
+        except mx.MXNetError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(
+                f"To read each row once, this {self._name} has to be opened again, and that failed: {cause}\n"
+                "Keep its files in place, and make batch_size no larger than the number of rows."
+            ) from error
+
+    def _mnist_tail(self, read: int) -> list[mx.nd.NDArray]:
+        """The rows after the `read` that came in whole batches. They are the same in every pass."""
+        if self._record.tail is None:
+            with open(str(self._options.get("label", "train-labels-idx1-ubyte")), "rb") as file:
+                _, total = struct.unpack(">ii", file.read(8))
+            share = total / int(str(self._options.get("num_parts", 1)))
+            part = int(str(self._options.get("part_index", 0)))
+            rows = int(share * (part + 1)) - int(share * part)
+            queue = RowQueue()
+            if rows > read:
+                everything = self._open({"batch_size": rows})
+                queue.push(arrays_of(everything.next()), read)
+            self._record.tail = queue.pop(self._size)
+        return self._record.tail

@@ -1,0 +1,1 @@
+"""The ways out: to stock MXNet, ONNX and PyTorch."""

@@ -1,0 +1,215 @@
+"""Operators that make, rearrange and index tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import attrs
+import mxnet as mx
+import numpy as np
+
+from mxtrain.exporters.onnx.arithmetic import along_axis
+from mxtrain.exporters.onnx.builder import END, Dim, Layer, Translation, Value
+from mxtrain.graph.nodes import Graph, Tensor, op
+
+
+def precomputed(layer: Layer, *shapes: list[int]) -> Value:
+    """The output as a constant, for an operator that reads no more of its inputs than their `shapes`."""
+    layer.fixed(layer.out_dims)
+    node = attrs.evolve(layer.node, inputs=[op("_zeros", shape=tuple(shape)) for shape in shapes])
+    (output,) = Graph([Tensor(node)]).symbol().eval(mx.cpu())
+    return layer.value(output.asnumpy().astype(layer.out_dtype))
+
+
+def _filled(layer: Layer, value: float) -> Value:
+    return layer.expanded(np.array(value).astype(layer.out_dtype))
+
+
+def _arange(layer: Layer) -> Value:
+    """`arange` and `arange_like`, whose lengths may follow the batch."""
+    start, step = layer.number("start", 0.0), layer.number("step", 1.0)
+    if layer.node.op == "_arange" and layer.text("stop") == "None" and not layer.flag("infer_range"):
+        start = 0.0  # As in Python's range(), a single bound is the end.
+    positions = layer.positions(tuple(np.prod(layer.out_dims, axis=0)))
+    steps = layer.cast(layer.op("Div", positions, [layer.integer("repeat", 1)]), np.float64)
+    values = layer.op("Add", layer.op("Mul", steps, np.array(step)), np.array(start))
+    return layer.reshaped(layer.cast(values, layer.out_dtype))
+
+
+def _random_uniform(layer: Layer) -> Value:
+    return layer.op(
+        "RandomUniformLike", _filled(layer, 0), low=layer.number("low", 0.0), high=layer.number("high", 1.0)
+    )
+
+
+def _random_normal(layer: Layer) -> Value:
+    mean, scale = layer.number("loc", 0.0), layer.number("scale", 1.0)
+    return layer.op("RandomNormalLike", _filled(layer, 0), mean=mean, scale=scale)
+
+
+def _multinomial(layer: Layer) -> Value:
+    logits = layer.op("Log", layer.op("Flatten", layer.x, axis=-1))
+    draws = layer.op("Multinomial", logits, sample_size=int(np.prod(layer.integers("shape", [1]))))
+    return layer.reshaped(layer.cast(draws, layer.out_dtype))
+
+
+def _transpose(layer: Layer) -> Value:
+    order = layer.integers("axes", reversed(range(layer.rank)))
+    return layer.op("Transpose", layer.x, perm=[axis % layer.rank for axis in order])
+
+
+def _swap_axes(layer: Layer) -> Value:
+    order, first, second = list(range(layer.rank)), layer.axis(0, "dim1"), layer.axis(0, "dim2")
+    order[first], order[second] = second, first
+    return layer.op("Transpose", layer.x, perm=order)
+
+
+def _stack(layer: Layer) -> Value:
+    axis = layer.integer("axis")
+    return layer.op("Concat", *(layer.op("Unsqueeze", tensor, [axis]) for tensor in layer.inputs), axis=axis)
+
+
+def _split(layer: Layer) -> list[Value]:
+    axis, count = layer.axis(1), layer.integer("num_outputs") or layer.integer("sections")
+    if count:
+        parts = layer.ops("Split", count, layer.x, axis=axis)
+    else:
+        starts = layer.integers("indices")
+        parts = [layer.slice(layer.x, axis, start, stop) for start, stop in zip(starts, [*starts[1:], END])]
+    return [layer.reshaped(part) for part in parts] if layer.flag("squeeze_axis") else parts
+
+
+def _slice(layer: Layer) -> Value:
+    def entries(key: str) -> list[int | None]:
+        return [*layer.node.entries(key), *[None] * layer.rank][: layer.rank]
+
+    steps = [step or 1 for step in entries("step")]
+    starts = [(0 if step > 0 else END) if start is None else start for start, step in zip(entries("begin"), steps)]
+    stops = [(END if step > 0 else -END) if stop is None else stop for stop, step in zip(entries("end"), steps)]
+    return layer.op("Slice", layer.x, starts, stops, list(range(layer.rank)), steps)
+
+
+def _crop(layer: Layer) -> Value:
+    whole, part = np.array(layer.fixed(layer.dims()[2:])), np.array(layer.fixed(layer.out_dims[2:]))
+    starts = (whole - part) // 2 if layer.flag("center_crop") else np.array(layer.integers("offset", [0, 0]))
+    return layer.op("Slice", layer.x, starts, starts + part, [2, 3])
+
+
+def _reverse(layer: Layer) -> Value:
+    axes = layer.integers("axis")
+    return layer.op("Slice", layer.x, [END] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
+
+
+def _tile(layer: Layer) -> Value:
+    rank, counts = len(layer.out_dims), layer.integers("reps")
+    x = layer.op("Unsqueeze", layer.x, list(range(rank - layer.rank))) if rank > layer.rank else layer.x
+    return layer.op("Tile", x, [1] * (rank - len(counts)) + counts)
+
+
+def _repeat(layer: Layer) -> Value:
+    x, axis = along_axis(layer)
+    counts = [1] * (len(layer.out_dims) + 1)
+    counts[axis + 1] = layer.integer("repeats")
+    return layer.reshaped(layer.op("Tile", layer.op("Unsqueeze", x, [axis + 1]), counts))
+
+
+def _pad(layer: Layer) -> Value:
+    widths = layer.integers("pad_width")
+    return layer.op("Pad", layer.x, widths[::2] + widths[1::2], layer.number("constant_value"), mode=layer.text("mode"))
+
+
+def _where(layer: Layer) -> Value:
+    condition = layer.input_as(0, bool)
+    if extra := list(range(layer.rank, len(layer.out_dims))):  # A vector chooses whole rows.
+        condition = layer.op("Unsqueeze", condition, extra)
+    return layer.op("Where", condition, *layer.inputs[1:])
+
+
+def _indices(layer: Layer, position: int, length: Dim) -> Value:
+    """An input as indices into an axis. MXNet clips them to it, or wraps them around."""
+    indices, size = layer.input_as(position, np.int64), layer.op("Squeeze", layer.sizes([length]))
+    if layer.text("mode", "clip") == "clip":
+        return layer.op("Clip", indices, np.array(0), layer.op("Sub", size, np.array(1)))
+    return layer.op("Mod", indices, size)
+
+
+def _take(layer: Layer) -> Value:
+    axis = layer.axis(0)
+    return layer.op("Gather", layer.x, _indices(layer, 1, layer.dims()[axis]), axis=axis)
+
+
+def _embedding(layer: Layer) -> Value:
+    return layer.op("Gather", layer.inputs[1], _indices(layer, 0, layer.dims(1)[0]))
+
+
+def _pick(layer: Layer) -> Value:
+    axis, dims = layer.axis(-1), layer.dims()
+    indices = layer.reshaped(_indices(layer, 1, dims[axis]), [*dims[:axis], (1,) * len(dims[0]), *dims[axis + 1 :]])
+    return layer.reshaped(layer.op("GatherElements", layer.x, indices, axis=axis))
+
+
+def _coordinates(layer: Layer) -> Value:
+    """MXNet has the coordinates of a position along the first axis, and ONNX along the last."""
+    return layer.move_axis(layer.input_as(1, np.int64), 0, -1, len(layer.dims(1)))
+
+
+def _one_hot(layer: Layer) -> Value:
+    indices = layer.op("Unsqueeze", layer.input_as(0, np.int64), [-1])
+    hot = layer.op("Equal", indices, layer.positions(layer.out_dims[-1]))  # OneHot would wrap -1 around.
+    on, off = np.array(layer.number("on_value", 1.0)), np.array(layer.number("off_value", 0.0))
+    return layer.cast(layer.op("Where", hot, on, off), layer.out_dtype)
+
+
+def _unchanged(layer: Layer) -> Value:
+    return layer.x
+
+
+def _casts(layer: Layer) -> list[Value]:
+    return [layer.input_as(position, layer.out_dtype) for position in range(len(layer.inputs))]
+
+
+_COPIES = ("_copy", "BlockGrad", "cast_storage", "IdentityAttachKLSparseReg", "_contrib_gradientmultiplier")
+
+OPERATORS: Mapping[str, Translation] = {
+    **dict.fromkeys([*_COPIES, "_identity_with_attr_like_rhs"], _unchanged),
+    **dict.fromkeys(["Cast", "amp_cast", "amp_multicast"], _casts),
+    **dict.fromkeys(["_zeros", "_zeros_without_dtype", "zeros_like"], partial(_filled, value=0)),
+    **dict.fromkeys(["_ones", "ones_like"], partial(_filled, value=1)),
+    "_full": lambda layer: _filled(layer, layer.number("value")),
+    **dict.fromkeys(["_arange", "_contrib_arange_like"], _arange),
+    **dict.fromkeys(["_eye", "_linspace"], precomputed),
+    **dict.fromkeys(["_random_uniform", "_random_uniform_like"], _random_uniform),
+    **dict.fromkeys(["_random_normal", "_random_normal_like"], _random_normal),
+    "_sample_multinomial": _multinomial,
+    "shape_array": lambda layer: layer.op("Shape", layer.x),
+    "size_array": lambda layer: layer.reshaped(layer.op("Size", layer.x)),
+    **dict.fromkeys(["Reshape", "reshape_like", "expand_dims", "squeeze"], lambda layer: layer.reshaped(layer.x)),
+    "Flatten": lambda layer: layer.op("Flatten", layer.x),
+    **dict.fromkeys(["broadcast_to", "broadcast_axis", "broadcast_like"], lambda layer: layer.expanded(layer.x)),
+    "transpose": _transpose,
+    "SwapAxis": _swap_axes,
+    "depth_to_space": lambda layer: layer.op("DepthToSpace", layer.x, blocksize=layer.integer("block_size")),
+    "space_to_depth": lambda layer: layer.op("SpaceToDepth", layer.x, blocksize=layer.integer("block_size")),
+    "Concat": lambda layer: layer.op("Concat", *layer.inputs, axis=layer.axis(1, "dim")),
+    "_rnn_param_concat": lambda layer: layer.op("Concat", *layer.inputs, axis=0),
+    "stack": _stack,
+    **dict.fromkeys(["SliceChannel", "_split_v2"], _split),
+    "slice": _slice,
+    "slice_axis": lambda layer: layer.slice(
+        layer.x, layer.axis(0), layer.integer("begin"), layer.integer("end") or END
+    ),
+    "slice_like": lambda layer: layer.op("Slice", layer.x, [0] * layer.rank, layer.sizes(layer.out_dims)),
+    "Crop": _crop,
+    "reverse": _reverse,
+    "tile": _tile,
+    "repeat": _repeat,
+    "Pad": _pad,
+    "where": _where,
+    "take": _take,
+    **dict.fromkeys(["Embedding", "_contrib_SparseEmbedding"], _embedding),
+    **dict.fromkeys(["pick", "batch_take"], _pick),
+    "gather_nd": lambda layer: layer.reshaped(layer.op("GatherND", layer.x, _coordinates(layer))),
+    "scatter_nd": lambda layer: layer.op("ScatterND", _filled(layer, 0), _coordinates(layer), layer.x),
+    "one_hot": _one_hot,
+}

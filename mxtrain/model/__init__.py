@@ -1,0 +1,1 @@
+"""A net with its parameters, and what a runner does with it."""

@@ -1,1 +1,0 @@
-"""Runners: the ways in which a net is computed."""

@@ -1,1 +1,0 @@
-"""The default runner: a graph on cached MXNet executors."""
