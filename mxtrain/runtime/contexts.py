@@ -100,3 +100,8 @@ def _automatic() -> str:
             return f"gpu:{index}"
         logger.warning("The context 'auto' passes over gpu:%d: %s", index, cause)
     return "cpu"
+
+
+def computed_by_torch(context: mx.Context) -> bool:
+    """Whether the context's arrays are PyTorch tensors. None of MXNet's kernels runs there, so none needs correcting."""
+    return context.device_type == "gpu" and not is_cuda_build()
