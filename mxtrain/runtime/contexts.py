@@ -103,5 +103,5 @@ def _automatic() -> str:
 
 
 def computed_by_torch(context: mx.Context) -> bool:
-    """Whether the context's arrays are PyTorch tensors. None of MXNet's kernels runs there, so none needs correcting."""
+    """Whether the context's arrays are PyTorch tensors. None of MXNet's kernels runs there."""
     return context.device_type == "gpu" and not is_cuda_build()
