@@ -97,8 +97,17 @@ class StockRule:
     @property
     def rescale_grad(self) -> float | None:
         value = self.optimizer.rescale_grad
-        omitted = value == 1 and any(value is default for default in self._default_rescales)
-        return None if omitted else value
+        if value != 1:
+            return value
+        if any(value is default for default in self._default_rescales):
+            return None
+        if type(value) is float and updating.was_unpickled(self.optimizer):
+            raise InputError(
+                "This optimizer comes from a pickle, which doesn't say whether its rescale_grad of 1.0 was given or "
+                "is the default. Set optimizer.rescale_grad = None to follow the mean loss, or to the integer 1 to "
+                "take MXNet's gradients as they are."
+            )
+        return value
 
     def _read_scheduler(self) -> None:
         scheduler = self.optimizer.lr_scheduler

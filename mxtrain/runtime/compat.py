@@ -110,36 +110,6 @@ def repair_attributes(base: ModuleType) -> None:
     vars(base).update(c_str=lambda text: one(_plain(text)), c_str_array=lambda texts: many(list(map(_plain, texts))))
 
 
-def wait_before_forks(base: ModuleType) -> None:
-    """Let the queued operators finish before each fork. Python prints the error of one that failed.
-
-    MXNet's own fork handler waits too, but it aborts the process on such an error. It also holds Python's lock, so it
-    hangs on a job that calls Python, such as a CustomOp or a change of the thread count.
-    """
-
-    def finish_queued_operators() -> None:
-        base.check_call(base._LIB.MXNDArrayWaitAll())
-
-    os.register_at_fork(before=finish_queued_operators)
-
-
-def mark_pickles(module: ModuleType) -> None:
-    """Let a pickled optimizer remember that `rescale_grad` was omitted, which shows only in the default's identity."""
-    kind = module.Optimizer
-    default, get_state, set_state = kind.__init__.__defaults__[0], kind.__getstate__, kind.__setstate__
-
-    def marked(optimizer: object) -> dict[str, object]:
-        state = get_state(optimizer)
-        return state | {"rescale_grad_omitted": state.get("rescale_grad") is default}
-
-    def restore(optimizer: object, state: dict[str, object]) -> None:
-        if state.pop("rescale_grad_omitted", False) and state["rescale_grad"] == default:
-            state["rescale_grad"] = default
-        set_state(optimizer, state)
-
-    kind.__getstate__, kind.__setstate__ = marked, restore
-
-
 def repair_recordio(recordio: ModuleType) -> None:
     """Hand `pack` and `pack_img` arrays that still have `tostring`."""
     if hasattr(np.ndarray, "tostring"):

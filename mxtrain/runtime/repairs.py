@@ -35,8 +35,7 @@ OUTDATED = frozenset(
 )
 #: `mxtrain run --cpu` sets this variable.
 CPU_ONLY = "MXTRAIN_CPU_ONLY"
-_OPTIMIZERS = "mxnet.optimizer.optimizer"
-_WRAPPED = OUTDATED | {_OPTIMIZERS, "mxnet.base", "mxnet.context", "mxnet.io.io", "mxnet.recordio"}
+_WRAPPED = OUTDATED | {"mxnet.base", "mxnet.context", "mxnet.io.io", "mxnet.recordio"}
 _DEFAULTS = {
     "MXNET_SUBGRAPH_VERBOSE": "0",  # Otherwise every bind logs a line.
     "MXNET_MKLDNN_CACHE_NUM": "256",  # Otherwise each operator keeps a kernel for every shape that it has ever seen.
@@ -55,7 +54,7 @@ class _Loader(SourceFileLoader):
     """Runs a module, and repairs it on the way."""
 
     def exec_module(self, module: ModuleType) -> None:
-        from mxtrain.runtime import builds, compat, threads
+        from mxtrain.runtime import builds, compat, process, threads
 
         if self.name in OUTDATED:
             compat.redirect_imports(module)
@@ -68,11 +67,9 @@ class _Loader(SourceFileLoader):
 
         if self.name == "mxnet.base":
             compat.repair_attributes(module)
-            compat.wait_before_forks(module)
+            process.guard(module)
         elif self.name == "mxnet.recordio":
             compat.repair_recordio(module)
-        elif self.name == _OPTIMIZERS:
-            compat.mark_pickles(module)
         elif self.name == "mxnet.io.io":
             compat.record_iterator_options(module)
         elif self.name == "mxnet.context" and os.environ.get(CPU_ONLY) == "1":
@@ -101,13 +98,11 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _FINDER)
     if "mxnet" in sys.modules:  # It came first, on a NumPy that is old enough. What needs no import can still be done.
-        from mxtrain.runtime import compat
+        from mxtrain.runtime import compat, process
 
         _set_defaults()  # MXNet reads them at first use.
         if "mxnet.base" in sys.modules:
-            compat.wait_before_forks(sys.modules["mxnet.base"])
-        if _OPTIMIZERS in sys.modules:
-            compat.mark_pickles(sys.modules[_OPTIMIZERS])
+            process.guard(sys.modules["mxnet.base"])
         if "mxnet.io" in sys.modules:
             compat.record_iterator_options(sys.modules["mxnet.io"], sys.modules["mxnet.io.io"])
     # The import lock is held when the start-up hook called us, and then `import mxnet` is already under way.

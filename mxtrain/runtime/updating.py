@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 
 import mxnet as mx
@@ -54,6 +55,14 @@ def default_rescales(kind: type[mx.optimizer.Optimizer]) -> tuple[object, ...]:
     """The objects that `rescale_grad` defaults to. A caller's 1.0 equals them, but is another object."""
     signatures = [inspect.signature(vars(base)["__init__"]) for base in kind.__mro__ if "__init__" in vars(base)]
     return tuple(found.parameters["rescale_grad"].default for found in signatures if "rescale_grad" in found.parameters)
+
+
+def was_unpickled(optimizer: mx.optimizer.Optimizer) -> bool:
+    """Whether an optimizer comes from a pickle, in which a default loses its identity.
+
+    Python interns attribute names, but `Optimizer.__setstate__` takes the pickle's own strings as they are.
+    """
+    return any(name == "rescale_grad" and name is not sys.intern("rescale_grad") for name in vars(optimizer))
 
 
 def counts_attribute(counts: Mapping[Key, int]) -> dict[str, Mapping[Key, int]]:

@@ -139,7 +139,7 @@ def assigned(optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize("passed", [lambda made: made, copy.deepcopy, lambda made: pickle.loads(pickle.dumps(made))])
+@pytest.mark.parametrize("passed", [lambda made: made, copy.deepcopy])
 @pytest.mark.parametrize(
     ("make", "move"),
     [
@@ -154,6 +154,21 @@ def assigned(optimizer):
 def test_a_rescale_grad_of_one_counts_only_if_it_was_given(make, move, passed):
     net = S.LinearRegressionOutput(S.FullyConnected(S.var("data"), num_hidden=1, no_bias=True, name="fc"), name="out")
     trained = session(net, (4, 1), optimizer=passed(make()), params={"fc_weight": np.zeros((1, 1))})
+    trained.step((np.ones((4, 1)), np.full((4, 1), 0.5)))
+    assert trained.params["fc_weight"].asscalar() == move
+
+
+@pytest.mark.parametrize("options", [{}, {"rescale_grad": 1.0}])
+@pytest.mark.parametrize(("answer", "move"), [(None, 0.5), (1, 2), (0.5, 1)])
+def test_a_pickle_is_mxnets_own_so_its_rescale_grad_of_one_is_asked_about(options, answer, move):
+    made = mx.optimizer.SGD(learning_rate=1, **options)
+    loaded = pickle.loads(pickle.dumps(made))
+    assert b"omitted" not in pickle.dumps(made) and vars(loaded) == vars(made)
+    net = S.LinearRegressionOutput(S.FullyConnected(S.var("data"), num_hidden=1, no_bias=True, name="fc"), name="out")
+    with pytest.raises(mt.InputError, match="comes from a pickle"):
+        session(net, (4, 1), optimizer=loaded)
+    loaded.rescale_grad = answer
+    trained = session(net, (4, 1), optimizer=loaded, params={"fc_weight": np.zeros((1, 1))})
     trained.step((np.ones((4, 1)), np.full((4, 1), 0.5)))
     assert trained.params["fc_weight"].asscalar() == move
 

@@ -73,17 +73,29 @@ class SlowProp(mx.operator.CustomOpProp):
     def create_operator(self, *_):
         return Slow()
 
-def fork():
+def fails(read):
+    try:
+        read()
+    except mx.MXNetError as error:
+        return "scale parameter" in str(error)
+    return False
+
+def fork(read=lambda: None):
     if not os.fork():
-        os._exit(0)
-    os.wait()
+        os._exit(fails(read))
+    return os.waitstatus_to_exitcode(os.wait()[1])
 
 signal.alarm(60)
 tripled = mx.nd.Custom(mx.nd.ones(1), op_type="slow")
 fork()
+for read in (mx.nd.NDArray.asnumpy, mx.nd.NDArray.wait_to_read, lambda array: mx.nd.save("bad.params", array)):
+    bad = mx.nd.random.normal(0, -1, (2,)) + 1
+    fork()
+    assert fork(lambda: read(bad)) and fails(lambda: read(bad))
+assert not os.path.exists("bad.params")
+print(tripled.asscalar())
 unread = mx.nd.random.normal(0, -1, (2,))
 fork()
-print(tripled.asscalar())
 """
 
 
@@ -94,7 +106,7 @@ print(tripled.asscalar())
         pytest.param("import mxnet", marks=pytest.mark.skipif(np.__version__ >= "1.24", reason="needs NumPy 1.23")),
     ],
 )
-def test_a_fork_outlives_a_queued_custom_operator_and_reports_an_unread_error(start, python):
+def test_a_fork_outlives_a_queued_custom_operator_and_keeps_an_unread_error_for_the_next_read(start, python):
     done = python("-c", start + FORKS, MXTRAIN_NO_HOOK="1")
     assert (done.returncode, done.stdout) == (0, "3.0\n")
     assert done.stderr.count("scale parameter in gaussian has to be positive") == 1
