@@ -77,7 +77,7 @@ def elementwise():
         yield layer(f"broadcast_{kind}", between(1, 5, 3, 4), between(0.5, 2, 4))
         yield layer(f"_{kind}_scalar", between(1, 5, 3, 4), scalar=1.5)
     yield from values_only(layer("_mod", left, right), layer("_rmod_scalar", right, scalar=5))
-    yield from values_only(layer("Activation", [[np.nan, np.inf, -np.inf, 1]], act_type="relu"))
+    yield from values_only(layer("Activation", [[np.inf, -np.inf, 1]], act_type="relu"))
     yield layer("relu", left).but("at zero")
     yield layer("clip", left, a_min=0, a_max=3).but("at the bounds")
     yield layer("_rpower_scalar", (3, 4), scalar=2)

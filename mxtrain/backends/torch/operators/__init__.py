@@ -19,8 +19,11 @@ from mxtrain.backends.torch.operators import (
     layers,
     matrices,
     normalization,
+    numpy_arrays,
+    numpy_math,
     recurrent,
     reductions,
+    samplers,
     sampling,
     shaping,
 )
@@ -35,8 +38,11 @@ _FAMILIES = (
     layers,
     matrices,
     normalization,
+    numpy_arrays,
+    numpy_math,
     recurrent,
     reductions,
+    samplers,
     sampling,
     shaping,
 )

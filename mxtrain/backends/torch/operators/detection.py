@@ -68,33 +68,63 @@ def rows_at(table: Tensor, positions: Tensor) -> Tensor:
 def box_encode(
     samples: Tensor, matches: Tensor, anchors: Tensor, references: Tensor, means: Tensor, stds: Tensor
 ) -> tuple[Tensor, Tensor]:
-    wanted, anchors = to_centers(rows_at(references, matches.long().clamp(min=0))), to_centers(anchors)
+    wanted, anchors = (
+        to_centers(rows_at(references, matches.long().clamp(0, references.shape[1] - 1))),
+        to_centers(anchors),
+    )
     shifts = (wanted[..., :2] - anchors[..., :2]) / anchors[..., 2:]
     codes = (torch.cat([shifts, (wanted[..., 2:] / anchors[..., 2:]).log()], -1) - means) / stds
     positive = (samples > 0.5).unsqueeze(2).expand_as(codes)
     return torch.where(positive, codes, 0).detach(), positive.to(codes.dtype)
 
 
+def suppresses(
+    boxes: Tensor, classes: Tensor, better: slice, worse: slice, threshold: float, inclusive: bool
+) -> Tensor:
+    """For each image, a matrix of whether each of the `better` boxes would suppress each of the `worse`."""
+    share = overlap(boxes[:, better, None], boxes[:, None, worse])
+    return (share >= threshold if inclusive else share > threshold) & (
+        classes[:, better, None] == classes[:, None, worse]
+    )
+
+
+def unsuppressed(matrix: Tensor, valid: Tensor) -> Tensor:
+    """The fixed point of "a box is kept if no kept box suppresses it", which is the greedy algorithm's result.
+
+    A round settles one more link of the longest chain of suppressions. Few are needed, so the host seldom looks.
+    """
+
+    def unsettled(before: Tensor, kept: Tensor) -> Tensor:
+        return (before != kept).any()
+
+    def next_round(before: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        return kept.clone(), valid & ~(matrix & kept.unsqueeze(2)).any(1)
+
+    state, rounds = (~valid, valid.clone()), 16
+    if torch.compiler.is_compiling():
+        return torch.while_loop(unsettled, next_round, state)[1]
+    while True:
+        for _ in range(rounds):
+            state = next_round(*state)
+        if valid.is_meta or not unsettled(*state):
+            return state[1]
+        rounds *= 8
+
+
 def survivors(boxes: Tensor, classes: Tensor, valid: Tensor, threshold: float, inclusive: bool = False) -> Tensor:
     """Which of (batch, count) corner boxes, best first, are not suppressed by a better one of their class."""
-
-    def unfinished(kept: Tensor, waiting: Tensor) -> Tensor:
-        return waiting.any()
-
-    def keep_best(kept: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
-        position = waiting.int().argmax(1, keepdim=True)
-        best = waiting & torch.zeros_like(waiting).scatter(1, position, True)
-        share = overlap(rows_at(boxes, position), boxes)
-        suppressed = (share >= threshold if inclusive else share > threshold) & (classes == classes.gather(1, position))
-        return kept | best, waiting & ~best & ~suppressed
-
-    boxes, classes = boxes.detach().clone(), classes.detach().clone()  # torch.while_loop refuses views of one tensor.
-    state = torch.zeros_like(valid), valid.clone()
-    if torch.compiler.is_compiling():
-        return torch.while_loop(unfinished, keep_best, state)[0]
-    while not valid.is_meta and unfinished(*state):
-        state = keep_best(*state)
-    return state[0]
+    boxes, count, size = boxes.detach(), valid.shape[1], 1024  # Blocks of this size bound the memory.
+    if count > size and not valid.is_meta and not torch.compiler.is_compiling():
+        count = max(int(valid.sum(1).max()), 1)
+    blocks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    kept: list[Tensor] = []
+    for block in blocks:
+        waiting = valid[:, block]
+        for earlier, chosen in zip(blocks, kept):
+            matrix = suppresses(boxes, classes, earlier, block, threshold, inclusive)
+            waiting = waiting & ~(matrix & chosen.unsqueeze(2)).any(1)
+        kept.append(unsuppressed(suppresses(boxes, classes, block, block, threshold, inclusive).triu(1), waiting))
+    return torch.cat([*kept, valid[:, count:]], 1)
 
 
 def best_first(scores: Tensor, valid: Tensor, topk: int) -> Tensor:

@@ -175,15 +175,6 @@ def smooth_l1(data: Tensor, *, scalar: float = 1.0) -> Tensor:
     return F.smooth_l1_loss(data, torch.zeros_like(data), reduction="none", beta=1 / scalar**2)
 
 
-def relu(data: Tensor) -> Tensor:
-    """NaN becomes 0, as in oneDNN and cuDNN."""
-    if torch.compiler.is_compiling():
-        return torch.where(data > 0, data, 0)
-    output = torch.relu(data)
-    output.data.nan_to_num_(0.0, math.inf)  # Backward reads the output, so autograd need not record this.
-    return output
-
-
 def relu_with_half_a_slope_at_zero(data: Tensor) -> Tensor:
     return torch.maximum(data, data.new_zeros(()))
 
@@ -193,7 +184,9 @@ def hard_sigmoid(data: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tens
 
 
 def activation(data: Tensor, *, act_type: str) -> Tensor:
-    kinds = {"relu": relu, "sigmoid": torch.sigmoid, "tanh": torch.tanh, "softrelu": F.softplus, "softsign": F.softsign}
+    if act_type == "relu":
+        return torch.relu(data)
+    kinds = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "softrelu": F.softplus, "softsign": F.softsign}
     return kinds[act_type](data)
 
 
@@ -222,7 +215,7 @@ def leaky_relu(
 
 # The forms of a binary operator: for equal shapes, for broadcast ones, and with a scalar.
 _BINARY: Mapping[tuple[str, ...], Operator] = {
-    ("elemwise_add", "broadcast_add", "_plus_scalar"): operator.add,
+    ("elemwise_add", "broadcast_add", "_plus_scalar", "_grad_add"): operator.add,
     ("elemwise_sub", "broadcast_sub", "_minus_scalar"): operator.sub,
     ("elemwise_mul", "broadcast_mul", "_mul_scalar"): operator.mul,
     ("elemwise_div", "broadcast_div", "_div_scalar"): divide,
@@ -278,7 +271,7 @@ OPERATORS: Mapping[str, Operator] = {
     "_contrib_quadratic": quadratic,
     "_contrib_div_sqrt_dim": divide_by_sqrt_dim,
     "smooth_l1": smooth_l1,
-    "relu": relu,
+    "relu": torch.relu,
     "softsign": F.softsign,
     "hard_sigmoid": hard_sigmoid,
     "Activation": activation,

@@ -47,6 +47,14 @@ def scatter_nd(data: Tensor, indices: Tensor, *, shape: tuple[int, ...]) -> Tens
     return data.new_zeros(shape).index_put(indices.long().unbind(), data)
 
 
+def scatter_set_nd(data: Tensor, values: Tensor, indices: Tensor) -> Tensor:
+    return data.index_put(indices.long().unbind(), values)
+
+
+def boolean_mask(data: Tensor, mask: Tensor) -> Tensor:
+    return data[mask != 0]
+
+
 def index_copy(old: Tensor, index: Tensor, new: Tensor) -> Tensor:
     return old.index_copy(0, index.long(), new.to(old.dtype))
 
@@ -103,6 +111,8 @@ OPERATORS: Mapping[str, Operator] = {
     "batch_take": batch_take,
     "gather_nd": gather_nd,
     "scatter_nd": scatter_nd,
+    "_scatter_set_nd": scatter_set_nd,
+    "_contrib_boolean_mask": boolean_mask,
     "_contrib_index_copy": index_copy,
     "_contrib_index_array": index_array,
     "one_hot": one_hot,

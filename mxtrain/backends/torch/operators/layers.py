@@ -87,7 +87,8 @@ def pool_globally(data: Tensor, pool_type: str, p_value: int) -> Tensor:
     rank = data.ndim - 2
     axes = tuple(range(2, data.ndim))
     if pool_type == "max":
-        return (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)[rank - 1](data, 1)
+        # Adaptive max pooling has no deterministic backward pass on a GPU.
+        return data.flatten(2).max(2).values.unflatten(1, (-1, *[1] * rank))
     if pool_type == "lp":
         return lp_root((data**p_value).sum(axes, keepdim=True), p_value)
     return data.mean(axes, keepdim=True) if pool_type == "avg" else data.sum(axes, keepdim=True)
@@ -150,8 +151,18 @@ def pooling(
     return in_layout(output, layout)
 
 
+def window_means(size: int, bins: int, like: Tensor) -> Tensor:
+    """The (size, bins) matrix that averages the windows of adaptive pooling."""
+    pixels, edges = torch.arange(size, device=like.device)[:, None], torch.arange(bins + 1, device=like.device) * size
+    inside = (pixels >= edges[:-1] // bins) & (pixels * bins < edges[1:])
+    return inside.to(like.dtype) / inside.sum(0)
+
+
 def adaptive_average_pooling(data: Tensor, *, output_size: tuple[int, ...] = ()) -> Tensor:
-    return F.adaptive_avg_pool2d(data, output_size if len(output_size) == 2 else max(output_size, default=1))
+    height, width = output_size if len(output_size) == 2 else (max(output_size, default=1),) * 2
+    if torch.are_deterministic_algorithms_enabled():  # PyTorch's own would raise in the backward pass, on a GPU.
+        return window_means(data.shape[2], height, data).mT @ data @ window_means(data.shape[3], width, data)
+    return F.adaptive_avg_pool2d(data, (height, width))
 
 
 def dropout(

@@ -8,12 +8,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.backends.torch.registry import Operator
 
 
 def dot(lhs: Tensor, rhs: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """Sums over the last axis of `lhs` and the first of `rhs`; for a transposed one, over the axis at its other end."""
     axes = [0 if transpose_a else lhs.ndim - 1], [rhs.ndim - 1 if transpose_b else 0]
+    if lhs.dtype != rhs.dtype:  # Under autocast
+        lhs, rhs = widened(lhs), widened(rhs)
     output = torch.tensordot(lhs, rhs, axes)
     return output if lhs.ndim + rhs.ndim > 2 else output.reshape(1)
 
@@ -69,20 +72,25 @@ def solve_triangular(
     lower: bool = True,
     alpha: float = 1.0,
 ) -> Tensor:
-    matrix = triangle(matrix, lower, transpose)
-    return torch.linalg.solve_triangular(matrix, alpha * other, upper=lower == transpose, left=not rightside)
+    matrix = triangle(widened(matrix), lower, transpose)
+    return torch.linalg.solve_triangular(matrix, alpha * widened(other), upper=lower == transpose, left=not rightside)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
-    return torch.linalg.cholesky_ex(matrix)[0]
+    return torch.linalg.cholesky_ex(widened(matrix))[0]
 
 
 def inverse(matrix: Tensor) -> Tensor:
-    return torch.linalg.inv_ex(matrix)[0]
+    return torch.linalg.inv_ex(widened(matrix))[0]
 
 
 def determinant(matrix: Tensor) -> Tensor:
-    return torch.atleast_1d(matrix.det())
+    return torch.atleast_1d(widened(matrix).det())
+
+
+def signed_log_determinant(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    sign, size = widened(matrix).slogdet()
+    return torch.atleast_1d(sign), torch.atleast_1d(size)
 
 
 def extract_diagonal(matrix: Tensor, *, offset: int = 0) -> Tensor:
@@ -137,6 +145,7 @@ OPERATORS: Mapping[str, Operator] = {
     "_linalg_potrf": cholesky,
     "_linalg_inverse": inverse,
     "_linalg_det": determinant,
+    "_linalg_slogdet": signed_log_determinant,
     "_linalg_extractdiag": extract_diagonal,
     "_linalg_makediag": make_diagonal,
     "_linalg_sumlogdiag": sum_log_diagonal,

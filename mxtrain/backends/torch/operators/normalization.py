@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtrain.backends.torch.operators.dtypes import at_least_float32, torch_dtype, widened
-from mxtrain.backends.torch.operators.elementwise import relu
 from mxtrain.backends.torch.operators.shaping import constant
 from mxtrain.backends.torch.registry import Operator
 
@@ -47,9 +46,9 @@ def batch_norm(
     if use_global_stats or not training:
         output = F.batch_norm(data, moving_mean, moving_var, gamma, beta, eps=eps)
     elif count > 1 and not output_mean_var:
-        unbiased = moving_var * (count / (count - 1))
-        output = F.batch_norm(data, moving_mean, unbiased, gamma, beta, True, 1 - momentum, eps)
-        moving_var.copy_(unbiased * ((count - 1) / count))
+        decayed = moving_var * momentum
+        output = F.batch_norm(data, moving_mean, moving_var, gamma, beta, True, 1 - momentum, eps)
+        moving_var.data.lerp_(decayed, 1 / count)  # It takes Bessel's correction out of the batch's part.
     else:
         var, mean = torch.var_mean(data.to(beta.dtype), [0, *range(2, data.ndim)], correction=0)
         scale = along(gamma * (var + eps).rsqrt(), 1, data.ndim)
@@ -73,7 +72,7 @@ def batch_norm_with_relu(
     training: bool,
 ) -> Tensor:
     training = training and not use_global_stats
-    return relu(batch_norm(*inputs, eps=eps, momentum=momentum, fix_gamma=fix_gamma, axis=axis, training=training))
+    return batch_norm(*inputs, eps=eps, momentum=momentum, fix_gamma=fix_gamma, axis=axis, training=training).relu()
 
 
 def layer_norm(
@@ -116,7 +115,11 @@ def l2_normalization(data: Tensor, *, eps: float = 1e-10, mode: str = "instance"
 def local_response_norm(
     data: Tensor, *, nsize: int, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2.0
 ) -> Tensor:
-    return F.local_response_norm(at_least_float32(data), nsize, alpha, beta, knorm).to(data.dtype)
+    """`F.local_response_norm` has no deterministic backward pass on a GPU."""
+    wide = at_least_float32(data)
+    squares = F.pad(wide.square(), (*[0, 0] * (data.ndim - 2), nsize // 2, (nsize - 1) // 2))
+    sums = sum(squares[:, start : start + data.shape[1]] for start in range(nsize))
+    return (wide * (knorm + alpha / nsize * sums) ** -beta).to(data.dtype)
 
 
 def image_to_tensor(data: Tensor) -> Tensor:

@@ -72,6 +72,23 @@ def rnn_unrolled(
     return sequence_mask(torch.stack(outputs), lengths), states
 
 
+def rnn_fused(
+    mode: str, data: Tensor, states: list[Tensor], weights: list[list[Tensor]], directions: int, p: float
+) -> tuple[Tensor, ...]:
+    """Dropout is applied between calls. cuDNN's own would build a large state anew whenever the generator is set."""
+    fused = {"lstm": torch.lstm, "gru": torch.gru, "rnn_tanh": torch.rnn_tanh, "rnn_relu": torch.rnn_relu}[mode]
+    cells, ends = directions if p else len(weights), []
+    for start in range(0, len(weights), cells):
+        flat = [tensor for cell in weights[start : start + cells] for tensor in cell]
+        begin = [state[start : start + cells] for state in states] if p else states
+        data = F.dropout(data, p) if start else data
+        options = True, cells // directions, 0.0, torch.is_grad_enabled(), directions == 2, False
+        with torch.autocast("cuda" if data.is_cuda else "cpu", enabled=False):  # Not every device has them in bfloat16.
+            data, *end = fused(data, begin if mode == "lstm" else begin[0], flat, *options)
+        ends.append(end)
+    return data, *[torch.cat(kind) if p else kind[0] for kind in zip(*ends)]
+
+
 def rnn(
     data: Tensor,
     parameters: Tensor,
@@ -99,13 +116,8 @@ def rnn(
 
     # The fused kernels know neither lengths nor clipping, and torch.compile does not trace them.
     if lengths is None and limits == (-math.inf, math.inf) and not torch.compiler.is_dynamo_compiling():
-        fused = {"lstm": torch.lstm, "gru": torch.gru, "rnn_tanh": torch.rnn_tanh, "rnn_relu": torch.rnn_relu}[mode]
-        flat = [tensor for cell in weights for tensor in cell]
-        first = states if mode == "lstm" else states[0]
-        for_backward = training or torch.is_grad_enabled()  # cuDNN has no backward pass otherwise.
-        with torch.autocast("cuda" if data.is_cuda else "cpu", enabled=False):  # Not every device has them in bfloat16.
-            results = fused(data, first, flat, True, num_layers, p, for_backward, bidirectional, False)
-        return tuple(results) if state_outputs else results[0]
+        results = rnn_fused(mode, data, states, weights, directions, p)
+        return results if state_outputs else results[0]
 
     last = []
     for layer in range(num_layers):

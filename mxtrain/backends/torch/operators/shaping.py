@@ -96,6 +96,18 @@ def split_at(
     return data.tensor_split(sections or indices[1:], axis)
 
 
+def forward_slices(
+    begin: tuple[int | None, ...], end: tuple[int | None, ...], step: tuple[int | None, ...]
+) -> tuple[slice, ...]:
+    """PyTorch has no negative steps, so these slices are for a tensor whose axes with such a step are flipped."""
+    parts = []
+    for start, stop, stride in zip(begin, end, step or (None,) * len(begin)):
+        if stride is not None and stride < 0:
+            start, stop, stride = None if start is None else -1 - start, None if stop is None else -1 - stop, -stride
+        parts.append(slice(start, stop, stride))
+    return tuple(parts)
+
+
 def slice_axes(
     data: Tensor,
     *,
@@ -103,13 +115,22 @@ def slice_axes(
     end: tuple[int | None, ...],
     step: tuple[int | None, ...] = (),
 ) -> Tensor:
-    parts = []
-    for axis, (start, stop, stride) in enumerate(zip(begin, end, step or (None,) * len(begin))):
-        if stride is not None and stride < 0:  # PyTorch has no negative steps.
-            data = data.flip(axis)
-            start, stop, stride = None if start is None else -1 - start, None if stop is None else -1 - stop, -stride
-        parts.append(slice(start, stop, stride))
-    return data[tuple(parts)]
+    backwards = [axis for axis, stride in enumerate(step) if stride is not None and stride < 0]
+    return (data.flip(backwards) if backwards else data)[forward_slices(begin, end, step)]
+
+
+def assign_slice(
+    data: Tensor,
+    values: Tensor | float,
+    *,
+    begin: tuple[int | None, ...],
+    end: tuple[int | None, ...],
+    step: tuple[int | None, ...] = (),
+) -> Tensor:
+    backwards = [axis for axis, stride in enumerate(step) if stride is not None and stride < 0]
+    output = data.flip(backwards) if backwards else data.clone()
+    output[forward_slices(begin, end, step)] = values
+    return output.flip(backwards) if backwards else output
 
 
 def slice_axis(data: Tensor, *, axis: int, begin: int = 0, end: int | None = None) -> Tensor:
@@ -210,6 +231,8 @@ OPERATORS: Mapping[str, Operator] = {
     "SliceChannel": split,
     "_split_v2": split_at,
     "slice": slice_axes,
+    "_slice_assign": assign_slice,
+    "_slice_assign_scalar": assign_slice,
     "slice_axis": slice_axis,
     "slice_like": slice_like,
     "Crop": crop,
