@@ -68,10 +68,8 @@ def rows_at(table: Tensor, positions: Tensor) -> Tensor:
 def box_encode(
     samples: Tensor, matches: Tensor, anchors: Tensor, references: Tensor, means: Tensor, stds: Tensor
 ) -> tuple[Tensor, Tensor]:
-    wanted, anchors = (
-        to_centers(rows_at(references, matches.long().clamp(0, references.shape[1] - 1))),
-        to_centers(anchors),
-    )
+    matched = rows_at(references, matches.long().clamp(0, references.shape[1] - 1))
+    wanted, anchors = to_centers(matched), to_centers(anchors)
     shifts = (wanted[..., :2] - anchors[..., :2]) / anchors[..., 2:]
     codes = (torch.cat([shifts, (wanted[..., 2:] / anchors[..., 2:]).log()], -1) - means) / stds
     positive = (samples > 0.5).unsqueeze(2).expand_as(codes)

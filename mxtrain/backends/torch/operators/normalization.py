@@ -72,7 +72,8 @@ def batch_norm_with_relu(
     training: bool,
 ) -> Tensor:
     training = training and not use_global_stats
-    return batch_norm(*inputs, eps=eps, momentum=momentum, fix_gamma=fix_gamma, axis=axis, training=training).relu()
+    output = batch_norm(*inputs, eps=eps, momentum=momentum, fix_gamma=fix_gamma, axis=axis, training=training)
+    return torch.relu(output)
 
 
 def layer_norm(
