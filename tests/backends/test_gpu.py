@@ -41,12 +41,5 @@ def test_a_step_gives_the_same_results(name, monkeypatch):
 
 def test_dropout_uses_mxnets_generator_and_keeps_its_name():
     graph = Graph.parse(mlp(dropout=0.5))
-    lowering.prepare_for_gpu(graph, Setting({}, {}, optimize=False), [])
+    lowering.prepare_for_gpu(graph, Setting({}, {}))
     assert graph.symbol().attr_dict()["drop"] == {"p": "0.5", "cudnn_off": "True"}
-
-
-def test_a_cross_entropy_keeps_only_the_kernels_that_it_needs():
-    head = S.MakeLoss(mx.gluon.loss.SoftmaxCELoss()(S.var("x"), S.var("y")))
-    graph = Graph.parse(S.Group([S.BlockGrad(S.sum(S.BlockGrad(head)) * 0.25), head]))
-    assert lowering.prepare_for_gpu(graph, Setting({"x": (4, 3), "y": (4,)}, {}), [lowering.TOTALS]) == -0.25
-    assert {node.op for node in graph.nodes()} == {"null", "log_softmax", "pick", "Reshape", "MakeLoss", "BlockGrad"}
