@@ -37,20 +37,6 @@ def excited():
     return chain(*normed(128, 3, 4), Excitation(128), Excitation(128), nn.GlobalAvgPool2D(), nn.Dense(10))
 
 
-class DenseUnit(HybridBlock):
-    def __init__(self, filters):
-        super().__init__()
-        self.body = chain(*normed(filters, 3, 1), model_zoo.vision.mobilenet.RELU6())
-
-    def hybrid_forward(self, F, x):
-        return F.concat(x, self.body(x))
-
-
-def densely_connected():
-    units = [DenseUnit(16) for _ in range(3)]
-    return chain(*normed(16, 3, 2), *units, nn.MaxPool2D(8), nn.Dense(10))
-
-
 def resnext():
     """The layers of two ResNeXt units, with 32 groups of 4 and of 8 channels."""
     layers = [*normed(64, 3, 4)]
@@ -80,9 +66,7 @@ TANH = *TRANSFORMER, nn.GELU, lambda x: x * 0.5 * (1 + S.tanh(0.79788456 * (x + 
 
 # The name of each rewrite's function: the net, the shape of a batch, and the Session's options, or None to predict.
 TRIALS = {
-    "_relu6_in_batch_norm": (MOBILENET, IMAGES, {}),
-    "_relu6_by_ramps": ((densely_connected,), IMAGES, {}),
-    "_relu6_by_bounds": (MOBILENET, IMAGES, {"frozen": ".*batchnorm.*"}),
+    "_relu6": (MOBILENET, IMAGES, {}),
     "_as_clip": (BOUNDS, IMAGES, None),
     "_prelu": ((gluon_nets.face,), FACES, {}),
     "_gelu": (ERF, TOKENS, {}),
@@ -98,14 +82,14 @@ TRIALS = {
     "pad_channels": ((gluon_nets.lenet,), DIGITS, {}),
     "_between_copies": ((resnext,), IMAGES, {}),
     "_stack_rows": ((gluon_nets.lenet,), DIGITS, {}),
-    "prepare_fusion": (MOBILENET, IMAGES, None),
+    "can_fuse": (MOBILENET, IMAGES, None),
 }
 
 
 def without(name):
     if name == "pad_channels":
         return mock.patch.object(rewrites.channels, name, return_value={})
-    if name == "prepare_fusion":
+    if name == "can_fuse":
         return mock.patch.object(rewrites, name, return_value=False)
     matches = rules.Rule.matches
     return mock.patch.object(

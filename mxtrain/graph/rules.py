@@ -37,7 +37,7 @@ class Setting:
 
     shapes: Mapping[str, Shape]  # Of its variables
     dtypes: Mapping[str, DTypeLike]
-    params: Collection[str] = ()  # The variables that don't come from the batch
+    params: Collection[str] = ()  # The variables that don't come from the batch: their names, or a dict of arrays
     differentiated: Collection[str] = ()  # The variables that get a gradient
     training: bool = False
     on_cpu: bool = True

@@ -89,7 +89,8 @@ def test_a_long_chain_is_walked_no_more_often_than_a_short_one(monkeypatch):
             patch.setattr(Graph, "nodes", lambda graph, walk=Graph.nodes: seen.append(graph) or walk(graph))
             rewrites.speed_up(Graph.parse(h), setting)
             apply(corrections.ALL, Graph.parse(h), setting)
-            assert rewrites.prepare_fusion(Graph.parse(h), attrs.evolve(setting, training=False))
+            assert rewrites.can_fuse(Graph.parse(h), attrs.evolve(setting, training=False))
+            rewrites.prepare_fusion(Graph.parse(h), attrs.evolve(setting, training=False))
         return len(seen)
 
     assert walks(12) == walks(3)
@@ -108,12 +109,12 @@ def prelu(h, name, shape=None):
     return S.LeakyReLU(h, S.var(f"{name}_slope_weight", shape=shape), act_type="prelu")
 
 
-# Layers that keep the shape, each with the operator that its rewrite removes.
+# Layers that keep the shape, each with the operator that its rewrite removes in training.
 LAYERS = {
-    "relu6": ("clip", lambda h, channels, name: S.clip(S.BatchNorm(h, fix_gamma=False, eps=0.1) * 1, 0, 1)),
+    "relu6": (None, lambda h, channels, name: S.clip(h, 0, 1)),
     "normalised relu6": ("clip", lambda h, channels, name: S.clip(S.BatchNorm(h, fix_gamma=False, eps=0.1), 0, 1)),
-    "bounds": ("_minimum_scalar", lambda h, channels, name: S.minimum(S.maximum(S.BatchNorm(h, eps=0.1), 0), 1)),
-    "frozen relu6": ("clip", lambda h, channels, name: S.clip(S.BatchNorm(h, use_global_stats=True), 0, 6)),
+    "bounds": ("_maximum_scalar", lambda h, channels, name: S.minimum(S.maximum(S.BatchNorm(h, eps=0.1), 0), 1)),
+    "frozen relu6": (None, lambda h, channels, name: S.clip(S.BatchNorm(h, use_global_stats=True), 0, 6)),
     "prelu": ("prelu", lambda h, channels, name: prelu(h, name)),
     "normalised prelu": ("prelu", lambda h, channels, name: prelu(S.BatchNorm(h, eps=0.1), name)),
     "shared prelu": ("prelu", lambda h, channels, name: prelu(h, name, (1,))),
@@ -127,7 +128,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", [name for name, (slow, _) in LAYERS.items() if slow])
 def test_slow_operators_are_replaced(layer):
     slow, build = LAYERS[layer]
     nodes = rewritten(conv(build(conv(S.var("data")), 16, "layer")), (2, 3, 4, 4))
@@ -283,9 +284,9 @@ def test_relu6_is_exact_for_any_input():
 
 
 @pytest.mark.parametrize(
-    ("after", "rounding"), [(lambda h: h, 4.8e-7), (lambda h: h * 1, 2.4e-7)], ids=["convolution", "other"]
+    "after", [lambda h: h, lambda h: S.Pooling(h, kernel=(1, 1), pool_type="avg")], ids=["convolution", "pooling"]
 )
-def test_relu6_after_batch_norm_keeps_the_kinks_large_values_and_nan(after, rounding):
+def test_relu6_after_batch_norm_keeps_the_kinks_large_values_and_nan(after):
     def activation(h):
         return after(S.clip(S.BatchNorm(h, fix_gamma=False, eps=1e-12, name="bn"), 0, 6))
 
@@ -295,9 +296,45 @@ def test_relu6_after_batch_norm_keeps_the_kinks_large_values_and_nan(after, roun
     beta = np.resize(np.float32([3, 0, 6, 0, 0, 6, 0, -1e-20]), 16)
     _, output, _, grads = through_identities(activation, x, {"bn_gamma": gamma, "bn_beta": beta})
     normalised = x[0, :-1] * gamma[:-1, None, None] + beta[:-1, None, None]
-    np.testing.assert_allclose(output[0, :-1], normalised.clip(0, 6), rtol=0, atol=rounding)
+    np.testing.assert_allclose(output[0, :-1], normalised.clip(0, 6), rtol=0, atol=4.8e-7)
     np.testing.assert_array_equal(grads["bn_beta"][:-1], 3 * ((normalised >= 0) & (normalised <= 6)).sum((1, 2)))
     assert np.isnan(output[0, -1]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("first_weight", np.nan), ("bn_moving_var", -1), ("bn_gamma", np.nan), ("first_weight", 3e38)]
+)
+def test_bad_weights_show_through_a_fused_relu6(name, value):
+    h = S.clip(S.BatchNorm(conv(S.var("data"), name="first"), fix_gamma=False, name="bn"), 0, 6)
+    fast, plain = (session(conv(h), (2, 3, 4, 4), optimizer=None, optimize=optimize) for optimize in (True, False))
+    x = np.resize(np.float32([9, -9, 9]), (2, 4, 4, 3)).transpose(0, 3, 1, 2)
+    for side in (fast, plain):
+        assert np.isfinite(side.predict(x)[0]).all()
+        side.params[name][:] = value
+    np.testing.assert_allclose(fast.predict(x)[0], plain.predict(x)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("last", [lambda h: S.clip(h, 0, 6), S.exp])
+def test_nan_that_arises_inside_a_net_shows_through_a_fused_dense_layer(last):
+    net = last(S.FullyConnected(S.log(-S.abs(conv(S.var("data")))), num_hidden=3))
+    assert np.isnan(session(net, (2, 3, 4, 4), optimizer=None).predict(batch(2, shape=(3, 4, 4))[0])[0]).all()
+
+
+def test_relu6_is_fused_where_no_nan_can_arise(monkeypatch):
+    bound, bind = [], S.Symbol.bind
+    monkeypatch.setattr(S.Symbol, "bind", lambda *args, **options: bound.append(bind(*args, **options)) or bound[-1])
+    mt.Session(inverted_residual(S.var("data"), 32), {"data": (2, 16, 4, 4)}).predict(np.ones((2, 16, 4, 4)))
+    assert "clip" not in [node.op for node in Graph.parse(bound[-1].get_optimized_symbol()).nodes()]
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("name", ["conv0_weight", "conv1_bias"])
+def test_check_finite_sees_nan_that_early_pooling_would_skip(name, norm):
+    trained = session(convnet(norm=norm), (2, 1, 14, 14))
+    trained.params[name][0] = np.nan
+    mt.Monitor(1000, check_finite=True).install(trained)
+    with pytest.raises(mt.NonFiniteError, match=name):
+        trained.step(batch(2, shape=(1, 14, 14)))
 
 
 def inverted_residual(h, filters, stride=1, **options):

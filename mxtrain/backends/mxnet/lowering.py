@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -23,12 +23,20 @@ class Lowered:
 
 
 def lower(graph: Graph, setting: Setting, can_fuse: bool) -> Lowered:
-    """Change `graph` in place. New variables other than `padded_states` are to be bound to zeros."""
+    """Change `graph` in place. New variables other than `padded_states` are to be bound to zeros.
+
+    A fused graph is right only for the present values of `setting.params`, and for inputs that are
+    `rewrites.within_limit`: it has kernels that drop NaN wherever none can arise from those.
+    """
     optimize = setting.optimize and setting.on_cpu
     apply(corrections.FIRST, graph, setting)
-    padded_states = rewrites.speed_up(graph, setting) if optimize else {}
+    fused = optimize and can_fuse and rewrites.can_fuse(graph, setting)
+    weights = setting.params if fused and isinstance(setting.params, Mapping) else None
+    padded_states = rewrites.speed_up(graph, setting, weights) if optimize else {}
     apply(corrections.LAST, graph, setting)
-    return Lowered(padded_states, optimize and can_fuse and rewrites.prepare_fusion(graph, setting))
+    if fused:
+        rewrites.prepare_fusion(graph, setting)
+    return Lowered(padded_states, fused)
 
 
 def _without_cudnn(node: Node, _: Facts) -> list[Tensor]:
@@ -40,6 +48,7 @@ def _without_cudnn(node: Node, _: Facts) -> list[Tensor]:
 _SEEDED_DROPOUT = Rule({"Dropout"}, lambda *_: True, _without_cudnn)
 
 
-def prepare_for_gpu(graph: Graph, setting: Setting, slots: Sequence[Slot] = ()) -> None:
+def prepare_for_gpu(graph: Graph, setting: Setting, slots: Sequence[Slot] = ()) -> float | None:
     """Change `graph` in place so that its Dropout layers follow MXNet's seed, which cuDNN ignores."""
     apply([_SEEDED_DROPOUT], graph, setting)
+    return None

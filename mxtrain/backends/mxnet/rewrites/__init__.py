@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, pooling, sequences
-from mxtrain.backends.mxnet.rewrites.fusion import prepare_fusion
+from collections.abc import Mapping
+
+from mxnet.ndarray import NDArray
+
+from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, nans, pooling, sequences
+from mxtrain.backends.mxnet.rewrites.fusion import can_fuse, prepare_fusion
+from mxtrain.backends.mxnet.rewrites.nans import within_limit
 from mxtrain.backends.mxnet.rewrites.work import is_tiny
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime.cpu import vector_width
 
-__all__ = ["is_tiny", "prepare_fusion", "speed_up"]
+__all__ = ["can_fuse", "is_tiny", "prepare_fusion", "speed_up", "within_limit"]
 
 
-def speed_up(graph: Graph, setting: Setting) -> dict[str, str]:
-    """Rewrite `graph` in place. Returns its new auxiliary states, each with the user's state that it extends."""
+def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | None = None) -> dict[str, str]:
+    """Rewrite `graph` in place. Returns its new auxiliary states, each with the user's state that it extends.
+
+    With `weights`, the result is right only for those values, and for inputs that are `within_limit`.
+    """
     width = vector_width()
+    if weights is not None:
+        apply([activations.JOIN_BOUNDS], graph, setting)
+        nans.mark_finite(Facts(graph, setting), weights)
     if not width:  # The other rewrites lead to oneDNN's kernels.
         apply([] if setting.watched else [pooling.POOL_FIRST], graph, setting)
         return {}
@@ -24,7 +35,7 @@ def speed_up(graph: Graph, setting: Setting) -> dict[str, str]:
 
     apply([channels.STACK_ROWS, activations.JOIN_BOUNDS], graph, setting)
     padded_states = channels.pad_channels(Facts(graph, setting), width)
-    apply([layouts.CONFINE_BLOCKS, *pooling.RULES, *activations.RULES], graph, setting)
+    apply([layouts.CONFINE_BLOCKS, *pooling.RULES, *activations.RULES, nans.NAN_INTO_BIAS], graph, setting)
     if not any(node.option("__storage_type__", 0) > 0 for node in graph.nodes()):  # A Reshape would make it dense.
         apply(sequences.RULES, graph, setting)
     return padded_states

@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
-from mxtrain.backends.mxnet.corrections.parts import changed
-from mxtrain.backends.mxnet.rewrites.layouts import is_blocked, stays_blocked
+from mxtrain.backends.mxnet.corrections.parts import changed, fixed
+from mxtrain.backends.mxnet.rewrites.layouts import stays_blocked
+from mxtrain.backends.mxnet.rewrites.nans import affine, is_normalised, is_trained_convolution, nan_channels, with_nan
 from mxtrain.backends.mxnet.rewrites.work import is_large
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
@@ -16,17 +17,7 @@ from mxtrain.graph.rules import Facts, Rule
 # Added ahead of a ReLU, this lets the gradient through at exactly 0. Any value above 1e-22 rounds it away. Anything
 # much smaller would make denormal numbers, on which a CPU is slow.
 _TINY = 2.0**-100
-
-
-def _affine(
-    x: Tensor, channels: int, *, origin: Tensor | float = 0, scale: Tensor | float = 1, shift: Tensor | float = 0
-) -> Tensor:
-    """(x - origin) * scale + shift for each channel, rounded in that order: a BatchNorm on fixed statistics."""
-    vectors = [
-        value if isinstance(value, Tensor) else op("_full", shape=(channels,), value=value, dtype="float32")
-        for value in (scale, shift, origin, 0)
-    ]
-    return op("BatchNorm", x, *vectors, eps=1, fix_gamma=False, use_global_stats=True)
+_LAYERS = ("Convolution", "Pooling", "Concat")
 
 
 def _ramp(x: Tensor, channels: int, origin: Tensor | float, direction: int, fuse: bool) -> Tensor:
@@ -35,24 +26,11 @@ def _ramp(x: Tensor, channels: int, origin: Tensor | float, direction: int, fuse
     To `fuse` the ReLU in training, x must be blocked, or the backward pass may misread the forward pass's mask. Its
     gradient must be in the same blocks or plain, or that pass fails.
     """
-    shifted = _affine(x, channels, origin=origin, scale=direction, shift=_TINY)
+    shifted = affine(x, channels, origin=origin, scale=direction, shift=_TINY)
     if not fuse:
         return op("Activation", shifted, act_type="relu")
     shifted.node.op = "_contrib_BatchNormWithReLU"
     return shifted
-
-
-def _is_normalised(x: Tensor, facts: Facts) -> bool:
-    norm = x.node
-    on_batch = facts.setting.training and not norm.option("use_global_stats")
-    return norm.op == "BatchNorm" and x.output == 0 and on_batch and norm.option("axis", 1) == 1
-
-
-def _nan_channels(normalised: Tensor) -> Tensor:
-    """NaN for the channels that a BatchNorm has made NaN, else 0. As a shift, this puts back what a ReLU has hidden."""
-    gamma, beta, deviation = *normalised.node.inputs[1:3], Tensor(normalised.node, 2)
-    terms = [op("BlockGrad", tensor) for tensor in (gamma, beta, deviation)]
-    return op("_mul_scalar", op("add_n", *terms, num_args=3), scalar=0)
 
 
 def _is_large_image(tensor: Tensor, facts: Facts) -> bool:
@@ -72,14 +50,14 @@ def _prelu(node: Node, facts: Facts) -> Tensor:
     if facts.shapes[slope] != (channels,):
         slope = op("broadcast_to", slope, shape=(channels,))
     below = _ramp(x, channels, 0, -1, fuse=not facts.setting.training or stays_blocked(x, facts))
-    scaled = functools.partial(_affine, below, channels, origin=_TINY, scale=op("negative", slope))
+    scaled = functools.partial(affine, below, channels, origin=_TINY, scale=op("negative", slope))
     # oneDNN's ReLU gives 0 for NaN. Each of these is the cheapest way to keep it.
     if not facts.setting.training:  # This ELU is a ReLU that passes NaN on, but its gradient is 0 up to 1e-7.
         return op("elemwise_add", op("LeakyReLU", x, act_type="elu", slope=0), scaled())
     above = op("Activation", x, act_type="relu")
-    if _is_normalised(x, facts):
-        return op("elemwise_add", above, scaled(shift=_nan_channels(x)))
-    zero_or_nan = _affine(op("Activation", x, act_type="sigmoid"), channels, scale=0)
+    if is_normalised(x, facts):
+        return op("elemwise_add", above, scaled(shift=nan_channels(x)))
+    zero_or_nan = affine(op("Activation", x, act_type="sigmoid"), channels, scale=0)
     return op("add_n", above, scaled(), zero_or_nan, num_args=3)
 
 
@@ -87,87 +65,68 @@ def _bounds(node: Node) -> dict[str, float]:
     return {bound.op: bound.option("scalar") for bound in (node, node.inputs[0].node)}
 
 
-def _is_pair_of_bounds(node: Node, facts: Facts) -> bool:
-    bounds = _bounds(node)
-    is_relu6 = bounds.get("_maximum_scalar") == 0 and _is_ceiling(bounds.get("_minimum_scalar"))
-    return is_relu6 and _is_large_image(Tensor(node), facts)
-
-
 def _is_ceiling(value: object) -> bool:
     return isinstance(value, int | float) and 1 <= value <= 8
+
+
+def _is_min_max_relu6(node: Node, facts: Facts) -> bool:
+    """`clip` drops an infinite gradient that `minimum` and `maximum` turn into NaN.
+
+    So in training, every reader must be a convolution whose weight's gradient shows the infinity.
+    """
+    bounds = _bounds(node)
+    if bounds.get("_maximum_scalar") != 0 or not _is_ceiling(bounds.get("_minimum_scalar")):
+        return False
+    if facts.setting.training:
+        readers = facts.readers[Tensor(node)]
+        convolved = all(is_trained_convolution(reader, facts) for reader in readers)
+        if not convolved or not is_normalised(node.inputs[0].node.inputs[0], facts):
+            return False
+    return _is_large_image(Tensor(node), facts)
 
 
 def _as_clip(node: Node, facts: Facts) -> Tensor:
     return op("clip", node.inputs[0].node.inputs[0], a_min=0, a_max=_bounds(node)["_minimum_scalar"])
 
 
-def _is_relu6(node: Node, facts: Facts) -> bool:
-    """ReLU6, or a clip like it, in training. In inference, MXNet fuses it into the convolution."""
-    is_bounded = node.option("a_min") == 0 and _is_ceiling(node.option("a_max"))
-    return is_bounded and facts.setting.training and _is_large_image(Tensor(node), facts)
+def _is_normalised_relu6(clip: Node, facts: Facts) -> bool:
+    """ReLU6, or a clip like it, between a BatchNorm in training and further layers.
 
-
-def _is_normalised_relu6(node: Node, facts: Facts) -> bool:
-    return _is_normalised(node.inputs[0], facts) and _is_relu6(node, facts)
-
-
-def _relu6_by_ramps(node: Node, facts: Facts) -> Tensor:
-    """6 - max(6 - max(x, 0), 0). That rounds x to the precision of 6, so x must be normalised, and not minute."""
-    x, ceiling = node.inputs[0], float(np.float32(node.option("a_max")))
-    channels, fuse = facts.shapes[x][1], stays_blocked(x, facts)
-    headroom = _ramp(_ramp(x, channels, 0, 1, fuse), channels, ceiling, -1, fuse)
-    return _affine(headroom, channels, origin=ceiling, scale=-1, shift=_nan_channels(x))
-
-
-def _reads_normalised_relu6(convolution: Node, facts: Facts) -> bool:
-    """A BatchNorm and a ReLU6 between two blocked convolutions, with no other reader of either."""
-    clip = convolution.inputs[0].node
-    if clip.op != "clip" or not _is_normalised_relu6(clip, facts):
-        return False
+    A formula such as log(6 - x) would be thrown off by the rewrite's rounding at the two bounds.
+    """
     x = clip.inputs[0]
-    is_chain = facts.readers[Tensor(clip)] == [convolution] and facts.readers[x] == [clip]
-    is_usual = not x.node.option("fix_gamma", True) and not x.node.option("output_mean_var")
-    return is_chain and is_usual and stays_blocked(x, facts) and is_blocked(Tensor(convolution), facts)
+    if clip.option("a_min") != 0 or not _is_ceiling(clip.option("a_max")) or not is_normalised(x, facts):
+        return False
+    if facts.readers[x] != [clip] or x.node.option("output_mean_var") or not _is_large_image(x, facts):
+        return False
+    return all(reader and reader.op in _LAYERS for reader in facts.readers[Tensor(clip)])
 
 
-def _ceilings(clip: Node, facts: Facts) -> Tensor:
+def _ceilings(clip: Node, gamma: Tensor, beta: Tensor, facts: Facts) -> Tensor:
     """For each channel, the first number above the clip's ceiling, or a lower one that no value can reach.
 
-    Values are rounded to the precision of their ceiling, so a channel with a minute gamma and beta needs a minute one.
+    Values are rounded to the precision of their ceiling, so a channel with a tiny gamma and beta needs a tiny one.
     """
     count, _, height, width = facts.shapes[Tensor(clip)]
-    gamma, beta = (op("abs", op("BlockGrad", tensor)) for tensor in clip.inputs[0].node.inputs[1:3])
+    size = op("elemwise_add", op("abs", fixed(gamma)), op("abs", fixed(beta)))
     # Of n normalised values, none exceeds sqrt(n).
-    beyond = op("_mul_scalar", op("elemwise_add", gamma, beta), scalar=2 * math.sqrt(count * height * width))
+    unreachable = op("_mul_scalar", size, scalar=2 * math.sqrt(count * height * width))
     highest = np.nextafter(np.float32(clip.option("a_max")), np.float32(np.inf))
-    return op("_minimum_scalar", op("_plus_scalar", beyond, scalar=_TINY * 2**40), scalar=float(highest))
+    return op("_minimum_scalar", op("_plus_scalar", unreachable, scalar=_TINY * 2**40), scalar=float(highest))
 
 
-def _relu6_in_batch_norm(convolution: Node, facts: Facts) -> Tensor:
-    """max(6 - max(6 - x, 0), 0). The BatchNorm that gave x gives the inner term, from other parameters."""
-    relu6, weight, *bias = convolution.inputs
-    norm, ceilings = relu6.node.inputs[0].node, _ceilings(relu6.node, facts)
-    data, gamma, beta, *statistics = norm.inputs
-    mirrored = op("negative", gamma), op("elemwise_sub", ceilings, beta)
-    headroom = changed(norm, [data, *mirrored, *statistics], kind="_contrib_BatchNormWithReLU")
-    clipped = _ramp(headroom, facts.shapes[relu6][1], ceilings, -1, fuse=True)
-
-    # The convolution's bias puts back the NaN that the ReLUs have hidden.
-    nan = _nan_channels(headroom)
-    if convolution.option("num_group", 1) == 1:
-        nan = op("broadcast_to", op("sum", nan), shape=(convolution.option("num_filter"),))
-    return changed(convolution, [clipped, weight, op("elemwise_add", *bias, nan) if bias else nan], no_bias=False)
-
-
-def _is_convolved_relu6(node: Node, facts: Facts) -> bool:
-    """Elsewhere, the gradient from above may be infinite where the clip drops it, as under a logarithm."""
-    readers = facts.readers[Tensor(node)]
-    return all(reader and reader.op in ("Convolution", "Pooling") for reader in readers) and _is_relu6(node, facts)
-
-
-def _relu6_by_bounds(node: Node, facts: Facts) -> Tensor:
-    """Exact at any scale, and free of branches, though not blocked."""
-    return op("_minimum_scalar", op("_maximum_scalar", node.inputs[0], scalar=0), scalar=node.option("a_max"))
+def _relu6(clip: Node, facts: Facts) -> Tensor:
+    """max(6 - max(6 - x, 0), 0). The BatchNorm computes 6 - x directly, from a negated gamma and beta."""
+    x = clip.inputs[0]
+    data, gamma, beta, *statistics = x.node.inputs
+    if x.node.option("fix_gamma", True):
+        gamma = op("ones_like", gamma)
+    ceilings, fuse = _ceilings(clip, gamma, beta, facts), stays_blocked(x, facts)
+    mirrored = [data, op("negative", gamma), op("elemwise_sub", ceilings, beta), *statistics]
+    norm = changed(x.node, mirrored, "_contrib_BatchNormWithReLU" if fuse else "", fix_gamma=False)
+    headroom = norm if fuse else op("Activation", norm, act_type="relu")
+    channels = facts.shapes[x][1]
+    return with_nan(_ramp(headroom, channels, ceilings, -1, fuse), channels, nan_channels(norm))
 
 
 def _has_large_output(node: Node, facts: Facts) -> bool:
@@ -217,12 +176,10 @@ def _cube(node: Node, facts: Facts) -> Tensor:
     return op("elemwise_mul", op("square", node.inputs[0]), node.inputs[0])
 
 
-JOIN_BOUNDS = Rule({"_minimum_scalar", "_maximum_scalar"}, _is_pair_of_bounds, _as_clip)
+JOIN_BOUNDS = Rule({"_minimum_scalar", "_maximum_scalar"}, _is_min_max_relu6, _as_clip)
 RULES = (
     Rule({"LeakyReLU"}, _is_prelu, _prelu),
-    Rule({"Convolution"}, _reads_normalised_relu6, _relu6_in_batch_norm),
-    Rule({"clip"}, _is_normalised_relu6, _relu6_by_ramps),
-    Rule({"clip"}, _is_convolved_relu6, _relu6_by_bounds),
+    Rule({"clip"}, _is_normalised_relu6, _relu6),
     Rule({"sigmoid", "tanh"}, _has_large_output, _as_activation),
     Rule({"elemwise_mul", "broadcast_mul"}, _is_gelu, _gelu),
     Rule({"_power_scalar"}, _is_cube, _cube),

@@ -5,33 +5,28 @@ from __future__ import annotations
 import numpy as np
 
 from mxtrain.backends.mxnet.corrections.parts import changed, plain
+from mxtrain.backends.mxnet.rewrites.nans import is_finite
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
 
 _WEIGHTED = frozenset({"Convolution", "FullyConnected", "BatchNorm"})
 # What weights may be computed with. These give the same result in every pass.
 _STEADY = frozenset(
-    {
-        "Cast",
-        "L2Normalization",
-        "Pad",
-        "Reshape",
-        "transpose",
-        "_full",
-        "_ones",
-        "broadcast_to",
-        "elemwise_mul",
-        "negative",
-    }
+    {"Cast", "L2Normalization", "Pad", "Reshape", "transpose", "_full", "_ones", "broadcast_to", "elemwise_mul"}
 )
 
 
-def _can_fuse(facts: Facts) -> bool:
+def can_fuse(graph: Graph, setting: Setting) -> bool:
+    """Whether the fusion is safe for the graph and gains anything."""
+    if setting.training or setting.watched:
+        return False
+    facts = Facts(graph, setting)
     weighted = [node for node in facts.graph.nodes() if node.op in _WEIGHTED]
     if not any(node.op == "Convolution" for node in weighted):
         return False
     # A fused layer keeps the weights that it saw first, so they must not come from the batch.
-    sources = upstream(tensor for node in weighted for tensor in node.inputs[1:])
+    prelus = [node for node in facts.operators if node.op == "LeakyReLU"]  # A rewrite turns them into BatchNorms.
+    sources = upstream(tensor for node in weighted + prelus for tensor in node.inputs[1:])
     constant = all(node.name in facts.setting.params if node.is_variable else node.op in _STEADY for node in sources)
     return constant and all(
         facts.dtypes[Tensor(node)] == np.float32 and node.option("axis", 1) == 1 and not node.option("output_mean_var")
@@ -56,12 +51,18 @@ def _may_fuse(node: Node | None) -> bool:
 
 
 def _branches(node: Node, facts: Facts) -> bool:
+    """A fused layer keeps only its last tensor, even if something else reads an earlier one."""
     readers = facts.readers[Tensor(node)]
     return len(readers) > 1 and (node.op == "FullyConnected" or any(map(_may_fuse, readers)))
 
 
+def _may_lose_nan(node: Node, facts: Facts) -> bool:
+    """Fused into a layer, `clip` and `exp` give a number for NaN."""
+    is_dropped = any(reader and reader.op in ("clip", "exp") for reader in facts.readers[Tensor(node)])
+    return is_dropped and not is_finite(Tensor(node))
+
+
 def _end_fusion(node: Node, facts: Facts) -> Tensor:
-    """A fused layer keeps only its last tensor, even if something else reads an earlier one."""
     return op("add_n", Tensor(node), num_args=1, name=f"{PREFIX}unfused_{node.name}")
 
 
@@ -79,13 +80,11 @@ _RULES = (
     Rule({"elemwise_add"}, lambda node, facts: True, _as_add_n),
     Rule({"_copy", "Dropout"}, lambda node, facts: node.option("mode") != "always", _kept_copy),
     Rule(_WEIGHTED, _branches, _end_fusion),
+    Rule(_WEIGHTED, _may_lose_nan, _end_fusion),
 )
 
 
-def prepare_fusion(graph: Graph, setting: Setting) -> bool:
-    """Whether the fusion is safe for the graph and gains anything. If so, ready the graph for it."""
-    if setting.training or setting.watched or not _can_fuse(Facts(graph, setting)):
-        return False
+def prepare_fusion(graph: Graph, setting: Setting) -> None:
+    """Keep the fusion away from what it gets wrong, in a graph that `can_fuse`."""
     apply(_RULES, graph, setting)
     graph.outputs = [op("BlockGrad", tensor) for tensor in graph.outputs]
-    return True

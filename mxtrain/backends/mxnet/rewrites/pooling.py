@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-import attrs
 import numpy as np
 
+from mxtrain.backends.mxnet.corrections.parts import changed, on_onednn
 from mxtrain.backends.mxnet.rewrites.layouts import has_misread_gradient
+from mxtrain.backends.mxnet.rewrites.nans import (
+    is_finite,
+    is_normalised,
+    is_trained_convolution,
+    may_have_empty_window,
+    nan_channels,
+    nan_in_convolution,
+    with_nan,
+)
 from mxtrain.backends.mxnet.rewrites.work import is_large
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
@@ -17,26 +26,50 @@ def is_monotone(node: Node) -> bool:
     return (node.option("act_type") if node.op == "Activation" else node.op) in _MONOTONE
 
 
+def _passes_nan(activation: Node, facts: Facts) -> bool:
+    """oneDNN's ReLU gives 0 for NaN. Every other activation gives NaN."""
+    return activation.option("act_type") != "relu" or not on_onednn(activation, facts)
+
+
+def _can_keep_nan(activation: Node, facts: Facts) -> bool:
+    """Max pooling skips NaN, so an activation that runs after it no longer shows one.
+
+    Training puts the NaN back. Inference would have to do that row by row, so it needs an input that is sure to be
+    finite.
+    """
+    x = activation.inputs[0]
+    if not _passes_nan(activation, facts) or is_finite(x):
+        return True
+    if not is_large(x, facts) or len(facts.shapes[x]) != 4:
+        return False
+    # An infinite input counts as NaN here. It makes NaN of the weight's gradient in any case.
+    return is_normalised(x, facts) or is_trained_convolution(x.node, facts)
+
+
 def _follows_activation(pool: Node, facts: Facts) -> bool:
     source = pool.inputs[0]
     if pool.option("pool_type", "max") != "max" or not is_monotone(source.node) or facts.readers[source] != [pool]:
         return False
-    kernel = np.array(pool.option("kernel") or 1)
-    pad = np.array(pool.option("pad") or 0)
-    stride = np.array(pool.option("stride") or 1)
-    # A window that lies wholly in the padding has no maximum to pass through the activation.
-    overhangs = pool.option("pooling_convention", "valid") != "valid" and (np.any(pad) or np.any(stride > kernel))
-    return bool(pool.option("global_pool") or (np.any(stride > 1) and not np.any(pad >= kernel) and not overhangs))
+    if not pool.option("layout", "NC").startswith("NC") or not _can_keep_nan(source.node, facts):
+        return False
+    shrinks = pool.option("global_pool") or np.any(np.greater(pool.option("stride") or 1, 1))
+    return bool(shrinks) and not may_have_empty_window(pool)
 
 
 def _pool_first(pool: Node, facts: Facts) -> Tensor:
     """Max pooling commutes with a monotone activation, which then has fewer values to work on."""
     activation = pool.inputs[0].node
-    pooled = attrs.evolve(pool, name="", inputs=[activation.inputs[0]])
-    return Tensor(attrs.evolve(activation, name="", inputs=[Tensor(pooled)]))
+    x = activation.inputs[0]
+    result = changed(activation, [changed(pool, [x])])
+    if not _passes_nan(activation, facts) or is_finite(x):
+        return result
+    channels = facts.shapes[x][1]
+    if x.node.op == "BatchNorm":
+        return with_nan(result, channels, nan_channels(x))
+    return with_nan(result, channels, op("broadcast_to", nan_in_convolution(x.node), shape=(channels,)))
 
 
-def _confuses_onednn(pool: Node, facts: Facts) -> bool:
+def _has_slow_backward(pool: Node, facts: Facts) -> bool:
     """Global pooling whose backward pass would run a kernel that is 100 times slower."""
     source = pool.inputs[0]
     if pool not in facts.differentiated or not is_large(source, facts) or not has_misread_gradient(pool, facts):
@@ -53,4 +86,4 @@ def _pool_without_onednn(pool: Node, facts: Facts) -> Tensor:
 
 
 POOL_FIRST = Rule({"Pooling"}, _follows_activation, _pool_first)
-RULES = (POOL_FIRST, Rule({"Pooling"}, _confuses_onednn, _pool_without_onednn))
+RULES = (POOL_FIRST, Rule({"Pooling"}, _has_slow_backward, _pool_without_onednn))
