@@ -14,6 +14,8 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from mxtrain.runtime import process
+
 _Names = Mapping[str, object] | None
 _ALIASES: dict[str, object] = {
     **{"bool": bool, "int": int, "float": float, "complex": complex, "object": object, "str": str},
@@ -131,7 +133,9 @@ def record_iterator_options(*modules: ModuleType) -> None:
     def recording(create: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(create)
         def creator(*args: object, **options: object) -> object:
+            before = process.native_threads()
             iterator = create(*args, **options)
+            process.note_iterator(vars(iterator)["handle"], process.native_threads() - before)
             for key, value in options.items():
                 if _PATH_OPTION.fullmatch(key) and os.path.exists(str(value)):
                     options[key] = os.path.abspath(str(value))  # The working directory may change.
