@@ -3,6 +3,7 @@
     python scripts/check_onnx.py operators [WORD ...]    the audit's cases, or those with one of the words in their name
     python scripts/check_onnx.py models FOLDER [NAME ...]
 
+With --free, each axis of the inputs is set free where the graph allows, and the results are compared at other sizes.
 FOLDER/index.json lists the models, each as {"name": ..., "symbol": PATH, "inputs": {NAME: SHAPE}}, with the path of its
 -symbol.json file within FOLDER. A graph that has no .params file beside it gets random parameters.
 The exit code is 1 if any export is wrong, or is refused without naming a layer.
@@ -11,6 +12,7 @@ The exit code is 1 if any export is wrong, or is refused without naming a layer.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import logging
 import sys
@@ -37,12 +39,16 @@ TOLERANCE = 1e-3  # Of an output's largest value
 
 def difference(session: mt.Session, path: Path, batch: dict[str, np.ndarray]) -> float:
     """The greatest difference in any output, as a share of that output's largest value."""
+    predicted = [output for output in session.predict(batch) if output.size]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     runtime = onnxruntime.InferenceSession(path, options)
-    results = runtime.run(None, {value.name: batch[value.name] for value in runtime.get_inputs()})
+    try:
+        results = runtime.run(None, {value.name: batch[value.name] for value in runtime.get_inputs()})
+    except Exception:  # onnxruntime's errors have no common base.
+        return np.inf
     worst, rounding = 0.0, 2e-6 * min(1, max(abs(array).max() for array in batch.values()))
-    for found, expected in zip(results, [output for output in session.predict(batch) if output.size], strict=True):
+    for found, expected in zip(results, predicted, strict=True):
         finite = np.isfinite(expected)
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             return np.inf
@@ -58,7 +64,42 @@ def refusal(error: Exception) -> tuple[str, str]:
     return "refused" if "layer '" in str(error).lower() else "WRONG", str(error)
 
 
-def check_case(case: Case, path: Path) -> tuple[str, str]:
+def free_axes(session: mt.Session, path: Path) -> dict[str, dict[int, str]]:
+    """The axes that the export lets be free. Inputs share an axis where they have the same size at the same place."""
+    places = [(name, axis, size) for name, spec in session.inputs.items() for axis, size in enumerate(spec.shape)]
+    free: dict[str, dict[int, str]] = {}
+    for index, size in dict.fromkeys(place[1:] for place in places):
+        more = {name: {axis: f"axis{axis}_{size}"} for name, axis, other in places if (axis, other) == (index, size)}
+        with contextlib.suppress(mt.InputError):
+            mt.export_onnx(session, path, verify=False, dynamic=more)
+            free |= {name: free.get(name, {}) | axes for name, axes in more.items()}
+    return free
+
+
+def resized(batch: dict[str, np.ndarray], free: dict[str, dict[int, str]]) -> Iterator[dict[str, np.ndarray]]:
+    """The batch, and the same with all free axes longer at once, by several amounts."""
+    yield batch
+    for factor, extra in ((1, 1), (1, 2), (2, 0), (2, 3)) if free else ():
+        longer = {}
+        for name, array in batch.items():
+            added = [
+                (factor - 1) * size + extra if axis in free.get(name, ()) else 0
+                for axis, size in enumerate(array.shape)
+            ]
+            longer[name] = np.pad(array, [(0, count) for count in added], "wrap")
+        yield longer
+
+
+def worst_difference(session: mt.Session, path: Path, batches: Iterator[dict[str, np.ndarray]]) -> tuple[float, int]:
+    """Over the first batch, and those of the others that the Session takes. Also returns how many that were."""
+    found = [difference(session, path, next(batches))]
+    for batch in batches:
+        with contextlib.suppress(mt.MXTrainError, mx.MXNetError):
+            found.append(difference(session, path, batch))
+    return max(found), len(found)
+
+
+def check_case(case: Case, path: Path, free: bool = False) -> tuple[str, str]:
     """A verdict and its grounds. The export's own comparison is off, so that only the translation can refuse."""
     dtype, labels = case.dtypes[0], label_names(Graph.parse(case.symbol))
     values = {name: value.astype(dtype) for name, value in case.values.items() if name not in labels}
@@ -70,44 +111,48 @@ def check_case(case: Case, path: Path) -> tuple[str, str]:
     except (mt.MXTrainError, mx.MXNetError) as error:
         return "no prediction", str(error).splitlines()[-1]
     try:
-        mt.export_onnx(session, path, verify=False)
+        dynamic = free_axes(session, path) if free else {}
+        mt.export_onnx(session, path, verify=False, dynamic=dynamic)
     except mt.InputError as error:
         return refusal(error)
-    found = difference(session, path, batch)
+    found, _ = worst_difference(session, path, resized(batch, dynamic))
     return "right" if found <= (5e-3 if dtype == "float16" else 1e-4) else "WRONG", f"differs by {found:.1e}"
 
 
-def check_model(graph: Path, shapes: dict[str, list[int]], path: Path) -> tuple[str, str]:
+def check_model(graph: Path, shapes: dict[str, list[int]], path: Path, free: bool) -> tuple[str, str]:
     net, params = mt.load_model(graph)
     inputs = {name: mt.Spec(shape) for name, shape in shapes.items()}
     try:
         session = random_session(net, inputs) if params is None else mt.Session(net, inputs, params=params)
-        mt.export_onnx(session, path)
+        dynamic = free_axes(session, path) if free else {}
+        mt.export_onnx(session, path, dynamic=dynamic)
     except mt.MXTrainError as error:
         return refusal(error)
     own = {name: array.shape for name, array in session.params.items()}
     batch = made_up_batch(prediction_graph(session), session.inputs, own, next(iter(shapes.values()))[0])
-    found = difference(session, path, batch)
+    found, count = worst_difference(session, path, resized(batch, dynamic))
     weights = "random" if params is None else "trained"
-    return "right" if found <= TOLERANCE else "WRONG", f"differs by {found:.1e}, with {weights} parameters"
+    axes = f", at {count} sizes of the axes { ({name: list(axes) for name, axes in dynamic.items()}) }" if free else ""
+    return "right" if found <= TOLERANCE else "WRONG", f"differs by {found:.1e}, with {weights} parameters{axes}"
 
 
 def verdicts(options: argparse.Namespace, path: Path) -> Iterator[tuple[str, str, str]]:
     if options.kind == "operators":
         for case in all_cases():
             if not options.words or any(word in case.name for word in options.words):
-                yield case.name, *check_case(case, path)
+                yield case.name, *check_case(case, path, options.free)
         return
     folder, *names = options.words
     for entry in json.loads(Path(folder, "index.json").read_text()):
         if not names or entry["name"] in names:
-            yield entry["name"], *check_model(Path(folder, entry["symbol"]), entry["inputs"], path)
+            yield entry["name"], *check_model(Path(folder, entry["symbol"]), entry["inputs"], path, options.free)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=["operators", "models"])
     parser.add_argument("words", nargs="*")
+    parser.add_argument("--free", action="store_true", help="set the inputs' axes free")
     options = parser.parse_args()
     if options.kind == "models" and not options.words:
         parser.error("name the folder of models")

@@ -19,23 +19,30 @@ from mxtrain.session.session import Session
 from mxtrain.storage import files
 from mxtrain.storage.models import load_model
 
-_INPUT = re.compile(r"(?P<name>.+)=(?P<shape>\d+(,\d+)*)(:(?P<dtype>\w+))?(@(?P<axis>\d+))?")
+_SIZE = r"([^\W\d]\w*:)?\d+"  # With a name, its axis is free.
+_INPUT = re.compile(rf"(?P<name>.+)=(?P<shape>{_SIZE}(,{_SIZE})*)(:(?P<dtype>\w+))?(@(?P<axis>\d+))?")
+
+
+def _read(word: str) -> tuple[str, Spec, dict[int, str]]:
+    """An input's name, its Spec and its free axes."""
+    found = _INPUT.fullmatch(word)
+    if not found or found["dtype"] not in (None, *map(str, DTYPES)):
+        raise InputError(
+            f"Can't read --input {word}. Write NAME=SHAPE[:DTYPE][@BATCH_AXIS], as in data=1,3,224,224, "
+            f"data=1,3,height:224,width:224 or ids=35,1:int32@1. The dtypes are {listed(DTYPES)}."
+        )
+    axes = [size.rpartition(":") for size in found["shape"].split(",")]
+    spec = Spec(tuple(int(size) for *_, size in axes), found["dtype"], batch_axis=int(found["axis"] or 0))
+    return found["name"], spec, {axis: name for axis, (name, *_) in enumerate(axes) if name}
 
 
 def parse_inputs(words: Sequence[str]) -> dict[str, Spec]:
     """Read the values of `--input`, each of the form NAME=SHAPE[:DTYPE][@BATCH_AXIS]."""
     specs = {}
-    for word in words:
-        found = _INPUT.fullmatch(word)
-        if not found or found["dtype"] not in (None, *map(str, DTYPES)):
-            raise InputError(
-                f"Can't read --input {word}. Write NAME=SHAPE[:DTYPE][@BATCH_AXIS], as in data=1,3,224,224 or "
-                f"ids=35,1:int32@1. The dtypes are {listed(DTYPES)}."
-            )
-        if found["name"] in specs:
-            raise InputError(f"--input gives {found['name']} twice.")
-        shape = tuple(int(size) for size in found["shape"].split(","))
-        specs[found["name"]] = Spec(shape, found["dtype"], batch_axis=int(found["axis"] or 0))
+    for name, spec, _ in map(_read, words):
+        if name in specs:
+            raise InputError(f"--input gives {name} twice.")
+        specs[name] = spec
     return specs
 
 
@@ -57,10 +64,13 @@ def open_session(source: str, inputs: Sequence[str]) -> Session:
 def convert(source: str, target: str, inputs: Sequence[str] = (), to: str | None = None, verify: bool = True) -> None:
     """Write what `to`, or else the suffix of `target`, asks for."""
     to = to or {".onnx": "onnx", ".py": "torch"}.get(Path(target).suffix.lower())
+    dynamic = {name: axes for name, _, axes in map(_read, inputs) if axes}
     if to == "torch":
+        if dynamic:
+            raise InputError("Free axes are named only for ONNX. PyTorch source takes every size that the graph does.")
         export_torch(open_session(source, inputs), target, verify=verify)
     elif to == "onnx":
-        export_onnx(open_session(source, inputs), target, verify=verify)
+        export_onnx(open_session(source, inputs), target, verify=verify, dynamic=dynamic)
     elif inputs:
         raise InputError(f"--input is for converting a model, but {target} names a parameter file. Add --to.")
     else:

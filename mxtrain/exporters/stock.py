@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mxtrain.errors import whole
 from mxtrain.exporters.deploy import cut, prediction_graph, require_session
+from mxtrain.exporters.verify import require_true_trace
 from mxtrain.keys import Names
 from mxtrain.runtime.modes import exclusively
 from mxtrain.session.session import Session
@@ -28,6 +29,7 @@ def export(
     epoch = whole("epoch", epoch, 0)
     require_session("export", session)
     with exclusively():
+        require_true_trace(session)
         symbol = (cut(session, outputs) if head else prediction_graph(session, outputs)).symbol()
         text = symbol.tojson(remove_amp_cast=False)
     prefix = Path(str(as_path(prefix)).removesuffix("-symbol.json"))

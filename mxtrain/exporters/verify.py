@@ -4,31 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
+import mxnet as mx
 import numpy as np
 
 from mxtrain.arrays import agree
+from mxtrain.backends.mxnet.binding import corrected_executor
 from mxtrain.errors import InputError, ShapeError, listed
+from mxtrain.exporters.deploy import parameters_in, prediction_graph
+from mxtrain.exporters.sizes import Shapes, Sizes, has_open_shape, is_numpy, shapes_of
+from mxtrain.exporters.tracing import NoGraphError
 from mxtrain.graph.heads import origin
 from mxtrain.graph.indices import index_rules
 from mxtrain.graph.kinds import always_random
-from mxtrain.graph.nodes import PREFIX, Graph, Tensor, op, upstream, variable, variable_names
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream, variable, variable_names
 from mxtrain.graph.shapes import Shape, Spec, batch_size, shapes_at, tensor_shapes
+from mxtrain.runtime import eager
 from mxtrain.session.session import Session
 
 Arrays = dict[str, np.ndarray]
 Predict = Callable[[Arrays], list[np.ndarray]]
 
 _TOLERANCE = 1e-3  # Of an output's largest value
+_MOST_INPUT_VALUES = 2**28  # In one made-up input: 1 GiB of float32
 _ADVICE = "Pass verify=False (--no-verify) to write it regardless, or use export()."
+_SORTING = ("topk", "argsort")  # MXNet leaves the order of equal values open in these.
 # The least change in the input of these can change their output by any amount.
 _CHOOSING = frozenset(
-    {"_contrib_box_nms", "_contrib_MultiBoxDetection", "ROIPooling", "topk", "argsort", "argmax", "argmin"}
+    {"_contrib_box_nms", "_contrib_MultiBoxDetection", "ROIPooling", *_SORTING, "argmax", "argmin"}
     | {"argmax_channel", "round", "rint", "floor", "ceil", "fix", "trunc", "sign", "_contrib_round_ste"}
     | {"_contrib_sign_ste", "_greater_scalar", "_lesser_scalar", "_greater_equal_scalar", "_lesser_equal_scalar"}
+    | {"_npi_argmax", "_npi_argmin"}
 )
+# These magnify the rounding error of large inputs, such as the scores of a detector that is not trained yet.
+_MAGNIFYING = ("softmax", "sigmoid", "exp", "_contrib_box_decode")
 # By operator, the position of an input that must not be negative: an index, a length, or an argument of a root.
 _UNSIGNED = {
     **dict.fromkeys(["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "_power_scalar", "_power"], 0),
@@ -53,13 +65,24 @@ def _index_ranges(graph: Graph, shapes: Mapping[Tensor, Shape]) -> Iterator[tupl
             yield source.name, 1, shapes[node.inputs[0]][node.option("axis", 0)]
 
 
+def require_checkable(specs: Mapping[str, Spec]) -> None:
+    for name, spec in specs.items():
+        if math.prod(spec.shape) > _MOST_INPUT_VALUES:
+            raise InputError(
+                f"The input {name} of shape {spec.shape} is too large to check the model on: the limit is "
+                f"{_MOST_INPUT_VALUES:,} values. Give it fewer rows; the exported model takes any batch size."
+            )
+
+
 def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, Shape], rows: int) -> Arrays:
     """Random inputs. They have both signs, except those that the net takes as indices, lengths or positive numbers."""
     shapes = shapes_at(specs, rows)
-    ranges = list(_index_ranges(graph, tensor_shapes(graph, {**shapes, **params})))
+    inferred = dict.fromkeys(graph.tensors(), ()) | tensor_shapes(graph, {**shapes, **params})  # () is a scalar's.
+    ranges = list(_index_ranges(graph, inferred))
     masking = [node for node in graph.nodes() if node.option("use_sequence_length") or node.option("use_length")]
     lengths = variable_names(node.inputs[-1] for node in masking)
     positive = [node.inputs[_UNSIGNED[node.op]] for node in graph.nodes() if node.op in _UNSIGNED]
+    positive += [tensor for node in graph.nodes() if node.op.startswith("_sample") for tensor in node.inputs]
     unsigned = {node.name for node in upstream(positive, stop=_SIGN_FREE) if node.is_variable}
 
     random, batch = np.random.default_rng(rows), {}
@@ -89,22 +112,28 @@ def _stand_in(session: Session) -> Session:
     return other
 
 
-def _real_batches(session: Session, batch: object, dynamic: bool) -> list[Arrays]:
-    """The user's batch as the Session reads it and, for a dynamic model, the same with its first row once more."""
-    specs = session.inputs
-    arrays = _stand_in(session).predict(batch, fetch=list(specs)).fetched
-    rows = batch_size({name: attrs.evolve(spec, shape=arrays[name].shape) for name, spec in specs.items()})
-    for name, shape in shapes_at(specs, rows if dynamic else batch_size(specs)).items():
-        if arrays[name].shape != shape:
+def _made_up(graph: Graph, specs: Mapping[str, Spec], params: Arrays, shapes: Shapes) -> Arrays:
+    resized = {name: attrs.evolve(spec, shape=shapes.get(name, spec.shape)) for name, spec in specs.items()}
+    return made_up_batch(graph, resized, shapes_of(params), batch_size(resized))
+
+
+def _read(session: Session, batch: object, sizes: Sizes) -> Arrays:
+    """The user's batch as the Session reads it."""
+    arrays = _stand_in(session).predict(batch, fetch=list(sizes.inputs)).fetched
+    for name, example in sizes.inputs.items():
+        free = [index for axis in sizes.axes for key, index in axis.places if key == name]
+        given = arrays[name].shape
+        taken = tuple(given[axis] if axis in free and axis < len(given) else size for axis, size in enumerate(example))
+        if given != taken:
             raise InputError(
-                f"The batch to verify with has {name} of shape {arrays[name].shape}, but the model takes {shape}. "
+                f"The batch to verify with has {name} of shape {given}, but the model takes {taken}. "
                 "A model is exported for the shapes that its Session was made with."
             )
-    longer = {
-        name: np.pad(arrays[name], [(0, new - old) for new, old in zip(shape, arrays[name].shape)], "wrap")
-        for name, shape in shapes_at(specs, rows + 1).items()
-    }
-    return [arrays, longer] if dynamic else [arrays]
+    return {name: arrays[name] for name in sizes.inputs}
+
+
+def _repeated(array: np.ndarray, shape: Shape) -> np.ndarray:
+    return array[np.ix_(*[np.arange(new) % old for new, old in zip(shape, array.shape)])]
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
@@ -115,75 +144,140 @@ def _differing(graph: Graph, found: Sequence[np.ndarray], expected: Sequence[np.
     return [output for output, *pair in zip(graph.outputs, found, expected, strict=True) if not _agree(*pair)]
 
 
+def _described(tensors: Sequence[Tensor]) -> str:
+    return listed((f"layer {tensor.node.name!r} ({tensor.node.op})" for tensor in tensors), 3)
+
+
+def _on_mxnet(graph: Graph, values: Arrays) -> list[np.ndarray]:
+    """A graph's outputs, as MXNet's corrected kernels compute them."""
+    graph = Graph.parse(Graph([op("_copy", tensor) for tensor in graph.outputs]).symbol())
+    values = {name: values[name] for name in variable_names(graph.outputs)}
+    shapes = tensor_shapes(graph, shapes_of(values))
+    for node in graph.nodes():  # In NumPy mode, a size of 0 is not an open one.
+        node.options.pop("__shape__", None)
+        if has_open_shape(node) and "shape" in node.options:
+            node.options["shape"] = str(shapes[Tensor(node)])
+    with mx.util.np_shape(is_numpy(graph)):
+        arrays = {name: mx.nd.array(array, mx.cpu(), array.dtype) for name, array in values.items()}
+        return [output.asnumpy() for output in corrected_executor(graph, mx.cpu(), arrays, {}).forward()]
+
+
+def _without_ties(values: np.ndarray) -> np.ndarray:
+    """The values in the same order, moved apart by a few roundings each."""
+    if values.dtype.kind != "f" or len(np.unique(values)) == values.size:
+        return values
+    ranks = values.argsort(None).argsort().reshape(values.shape)
+    return (values + 2 * ranks * np.spacing(abs(values[np.isfinite(values)]).max(initial=1))).astype(values.dtype)
+
+
+@contextlib.contextmanager
+def _rewired(inputs: Mapping[Node, list[Tensor]]) -> Iterator[None]:
+    """Change nodes for a while. An exporter knows more about these very nodes than it would about copies."""
+    before = {node: node.inputs for node in inputs}
+    try:
+        for node in inputs:
+            node.inputs = inputs[node]
+        yield
+    finally:
+        for node in inputs:
+            node.inputs = before[node]
+
+
+def require_true_trace(session: Session) -> None:
+    """Compare the graph of a block that the Session calls as it is with that block."""
+    if session.block is None or session.traced:
+        return
+    graph = prediction_graph(session)
+    if any(map(always_random, graph.nodes())):
+        if not eager.is_hybridized(session.block):
+            raise NoGraphError(session.block, "it draws random numbers, so call hybridize() to say that it is a graph")
+        return
+    require_checkable(session.inputs)
+    params = parameters_in(graph, session)
+    batch = _made_up(graph, session.inputs, params, {})
+    found = [np.atleast_1d(output) for output in _on_mxnet(graph, batch | params)]
+    expected = [np.atleast_1d(output) for output in _stand_in(session).predict(batch)]
+    if len(found) != len(expected) or _differing(graph, found, expected):
+        raise NoGraphError(session.block, "it computes other results on Symbols than on arrays")
+
+
 @attrs.frozen
 class Verifier:
-    """Checks translations of `graph`, which is the session's prediction graph or, if `cut`, a part of it."""
+    """Checks translations of `graph`, which is the session's prediction graph or, if `cut`, another of its graphs."""
 
     session: Session
     graph: Graph
-    params: Mapping[str, np.ndarray]
+    params: Arrays
     cut: bool
     runtime: str  # Its name, for errors
     export: Callable[[Graph, Mapping[str, Spec]], Predict]  # Translates another graph in the same way
 
     @property
     def chooses(self) -> bool:
-        return any(node.op in _CHOOSING for node in self.graph.nodes())
+        return any(node.op in _CHOOSING or always_random(node) for node in self.graph.nodes())
 
-    def verify(self, predict: Predict, dynamic: bool, real_batch: object) -> None:
-        for node in self.graph.nodes():
-            if always_random(node):
-                raise InputError(f"Layer {node.name!r} draws random numbers, so results can't be compared. {_ADVICE}")
-        if real_batch is None:
-            specs, shapes = self.session.inputs, {name: array.shape for name, array in self.params.items()}
-            sizes = [batch_size(specs), batch_size(specs) + 1][: 1 + dynamic]
-            batches = [made_up_batch(self.graph, specs, shapes, rows) for rows in sizes]
-        else:
-            batches = _real_batches(self.session, real_batch, dynamic)
-        for batch in batches:
-            differing = _differing(self.graph, predict(batch), self._predict(batch))
-            if differing and self.chooses:
+    def verify(self, predict: Predict, sizes: Sizes, real_batch: object) -> None:
+        drawn = [node for node in self.graph.nodes() if always_random(node)]
+        for batch in self._batches(sizes, real_batch):
+            found, expected = predict(batch), self._predict(batch)
+            differing = _differing(self.graph, found, expected)
+            if (drawn or (differing and self.chooses)) and all(a.shape == b.shape for a, b in zip(found, expected)):
                 differing = self.differing_in_stages(batch)
             if differing:
-                layers = listed((f"layer {tensor.node.name!r} ({tensor.node.op})" for tensor in differing), 3)
+                shapes = listed(f"{name} {batch[name].shape}" for name in sizes.inputs)
                 raise InputError(
-                    f"{self.runtime} and Session.predict disagree on the output of {layers}. The net may sort equal "
-                    f"values, whose order MXNet leaves open, or need a real batch, given as verify=. {_ADVICE}"
+                    f"{self.runtime} and MXNet disagree on the output of {_described(differing)}, for {shapes}. "
+                    f"The net may need a real batch, given as verify=. {_ADVICE}"
                 )
 
-    def _predict(self, batch: Arrays) -> list[np.ndarray]:
-        """The session itself predicts, unless it would run another graph, or this one on parts of the batch."""
-        if not (self.cut or self.session.bucketed or len(self.session.contexts) > 1):
-            with contextlib.suppress(ShapeError):  # A Session refuses some heads that have a clear prediction.
-                return [output for output in _stand_in(self.session).predict(batch) if output.size]  # Losses are empty.
-        return self._predict_with(self.graph, batch)
+    def _batches(self, sizes: Sizes, real_batch: object) -> Iterator[Arrays]:
+        """One for each of `sizes.checks`. A real batch is repeated to fill those shapes, but never cut to fit them."""
+        real = {} if real_batch is None else _read(self.session, real_batch, sizes)
+        fitted = sizes.checks[1:] if shapes_of(real) == sizes.inputs else sizes.checks
+        if real:
+            yield real
+        for shapes in fitted:
+            if real and all(np.greater_equal(shapes[name], real[name].shape).all() for name in real):
+                yield {name: _repeated(array, shapes[name]) for name, array in real.items()}
+            else:
+                yield _made_up(self.graph, {name: self.session.inputs[name] for name in shapes}, self.params, shapes)
 
-    def _predict_with(self, graph: Graph, batch: Arrays) -> list[np.ndarray]:
-        inputs = {name: batch[name] for name in variable_names(graph.outputs) if name in batch}
-        specs = {name: Spec(array.shape, array.dtype) for name, array in inputs.items()}
-        symbol = Graph([op("_copy", tensor) for tensor in graph.outputs]).symbol()
-        return Session(symbol, specs, labels=[], params=self.params).predict(inputs)
+    def _predict(self, batch: Arrays) -> list[np.ndarray]:
+        """The session itself predicts, unless it would run another graph, on parts of the batch, or not on MXNet."""
+        session = self.session
+        plain = session.traced and session.backend == "mxnet" and len(session.contexts) == 1 and not session.bucketed
+        if plain and not self.cut and batch.keys() == session.inputs.keys():
+            with contextlib.suppress(ShapeError):  # A Session refuses some heads that have a clear prediction.
+                return [output for output in _stand_in(session).predict(batch) if output.size]  # Losses are empty.
+        return _on_mxnet(self.graph, batch | self.params)
 
     def differing_in_stages(self, batch: Arrays) -> list[Tensor]:
-        """Compare what reaches each layer in _CHOOSING, and from there go on with MXNet's values on both sides.
+        """Compare what reaches each layer that chooses or draws, and go on from it with the same values on both sides.
 
-        Otherwise a rounding error could tip the choice between two near scores, and a right model would be refused.
+        Otherwise a rounding error could tip the choice between two near scores, and no two draws would be equal.
         """
-        graph = Graph.parse(self.graph.symbol())
-        choosers = [node for node in graph.nodes() if node.op in _CHOOSING]
+        nodes = self.graph.nodes()
+        choosers = [node for node in nodes if node.op in _CHOOSING or node.op in _MAGNIFYING]
+        samplers = [node for node in nodes if always_random(node)]
+        draws = [tensor for tensor in self.graph.tensors() if tensor.node in samplers]
         sources = list(dict.fromkeys(tensor for node in choosers for tensor in node.inputs))
-        choices = [tensor for tensor in graph.tensors() if tensor.node in choosers]
-        results = list(dict.fromkeys([*sources, *graph.outputs]))
-        graph.outputs = list(dict.fromkeys([*sources, *choices, *results]))
-        expected = self._predict_with(graph, batch)
+        choices = [tensor for tensor in self.graph.tensors() if tensor.node in choosers]
+        reaching = [*sources, *(tensor for node in samplers for tensor in node.inputs), *self.graph.outputs]
+        results = [tensor for tensor in reaching if tensor not in draws and not tensor.node.is_variable]
 
-        given = {tensor: variable(f"{PREFIX}given{index}") for index, tensor in enumerate(sources)}
-        for node in choosers:
-            node.inputs = [given[tensor] for tensor in node.inputs]
-        inputs = batch | {tensor.node.name: array for tensor, array in zip(given.values(), expected)}
-        used = [name for name in variable_names(graph.outputs) if name in inputs]
-        specs = {name: Spec(inputs[name].shape, inputs[name].dtype, batch_axis=None) for name in used}
-        differing = _differing(graph, self.export(graph, specs)(inputs), expected)
-        if not set(differing) & set(results):  # A choice between equal rows may differ, and change nothing.
+        given = {
+            tensor: variable(f"{PREFIX}given{index}") for index, tensor in enumerate(dict.fromkeys(sources + draws))
+        }
+        values = dict(zip(given, _on_mxnet(Graph(list(given)), batch | self.params)))
+        for tensor in [node.inputs[0] for node in choosers if node.op in _SORTING]:
+            values[tensor] = _without_ties(values[tensor])
+        inputs = batch | {given[tensor].node.name: array for tensor, array in values.items()}
+        wiring = {node: [given[t] if t in draws or node in choosers else t for t in node.inputs] for node in nodes}
+        graph = Graph(list(dict.fromkeys([*choices, *results])))
+        if not graph.outputs:
             return []
+        with _rewired(wiring):
+            used = [name for name in variable_names(graph.outputs) if name in inputs]
+            specs = {name: Spec(inputs[name].shape, inputs[name].dtype, batch_axis=None) for name in used}
+            differing = _differing(graph, self.export(graph, specs)(inputs), _on_mxnet(graph, inputs | self.params))
         return [tensor for tensor in differing if tensor in choices] or differing

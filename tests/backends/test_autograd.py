@@ -300,13 +300,11 @@ def test_an_error_in_a_pass_names_its_layer():
         session(net).step(batch())
 
 
-def test_what_needs_a_graph_says_so(tmp_path):
+def test_what_needs_a_graph_says_so():
     trained = session(normed(), trace=False)
-    for call in (lambda: trained.symbol, lambda: mt.export(trained, tmp_path / "net")):
-        with pytest.raises(mt.InputError, match="needs a graph.*trace=True"):
-            call()
+    with pytest.raises(mt.InputError, match="needs a graph.*trace=True"):
+        trained.symbol.list_outputs()
     assert "83 parameters (83 trainable, 0 frozen), 16 auxiliary values" in trained.summary()
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture

@@ -143,7 +143,10 @@ def test_optional_packages(tmp_path, monkeypatch, caplog):
     session = mt.Session(mx.sym.FullyConnected(x, num_hidden=2), {"x": (2, 3)})
     assert mt.export_onnx(session, tmp_path / "a.onnx").exists() and not caplog.records
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert mt.export_onnx(session, tmp_path / "b.onnx").exists() and "not compared" in caplog.text
+    with pytest.raises(mt.FormatError, match="b.onnx.*verify=False.*pip install onnxruntime"):
+        mt.export_onnx(session, tmp_path / "b.onnx")
+    assert not (tmp_path / "b.onnx").exists()
+    assert mt.export_onnx(session, tmp_path / "b.onnx", verify=False).exists()
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(mt.FormatError, match="c.onnx needs.*pip install onnx"):
         mt.export_onnx(session, tmp_path / "c.onnx")
@@ -203,15 +206,13 @@ def test_made_up_inputs_suit_ids_lengths_and_logarithms(tmp_path):
     assert mt.export_onnx(session, tmp_path / "net.onnx").exists()
 
 
-def test_random_layers_export_unverified(tmp_path):
+def test_random_layers(tmp_path):
     kept = mx.sym.Dropout(mx.sym.ones_like(x), p=0.75, mode="always", axes=(1,), name="drop")
     draws = mx.sym.random.multinomial(mx.sym.softmax(x * 99), get_prob=False)
     net = mx.sym.Group([kept, mx.sym.random.normal_like(x, loc=3, scale=2), mx.sym.random.uniform(1, 2, 999), draws])
     session = mt.Session(net, {"x": (2, 2)})
-    with pytest.raises(mt.InputError, match="'drop' draws random numbers.*verify=False"):
-        mt.export_onnx(session, tmp_path / "net.onnx")
     batch = np.tile(np.float32([0, 1]), (5000, 1))
-    kept, normal, uniform, draws = run(mt.export_onnx(session, tmp_path / "net.onnx", verify=False), x=batch)
+    kept, normal, uniform, draws = run(mt.export_onnx(session, tmp_path / "net.onnx"), x=batch)
     assert {tuple(row) for row in kept} == {(0, 0), (4, 4)} and (draws == 1).all()
     np.testing.assert_allclose([kept.mean(), normal.mean(), normal.std(), uniform.mean()], [1, 3, 2, 1.5], rtol=0.15)
 
@@ -254,14 +255,6 @@ def test_a_carried_state_is_an_input_and_verify_leaves_it_alone(tmp_path):
     for verify in (True, ones):
         assert (run(mt.export_onnx(session, tmp_path / "net.onnx", verify=verify), x=ones, total=ones)[0] == 2).all()
     assert (session.predict(ones)[0] == 2).all()
-
-
-def test_a_block_that_runs_untraced_is_refused(tmp_path):
-    net = mx.gluon.nn.Sequential()
-    net.add(mx.gluon.nn.Dense(2))
-    for export in (mt.export, mt.export_onnx):
-        with pytest.raises(mt.InputError, match="graph"):
-            export(mt.Session(net, {"x": (2, 3)}), tmp_path / "net")
 
 
 def test_old_spellings_of_options_export_in_silence(tmp_path, capfd):

@@ -63,6 +63,10 @@ def _quadratic(layer: Layer) -> Value:
     return layer.op("Add", layer.op("Mul", linear, layer.x), layer.number("c"))
 
 
+def _divide_by_sqrt_dim(layer: Layer) -> Value:
+    return layer.op("Div", layer.x, layer.op("Sqrt", layer.cast(layer.length(-1), layer.dtype)))
+
+
 def _add_n(layer: Layer) -> Value:
     total = layer.x
     for term in layer.inputs[1:]:
@@ -104,7 +108,8 @@ def _hypot(layer: Layer, a: Operand, b: Operand) -> Value:
 
 
 def _of_tensors(function: Binary, layer: Layer) -> Value:
-    return function(layer, *layer.inputs)
+    dtype = layer.dtype if layer.out_dtype.kind == "b" else layer.out_dtype  # NumPy mode mixes dtypes.
+    return function(layer, layer.input_as(0, dtype), layer.input_as(1, dtype))
 
 
 def _with_scalar(function: Binary, reverse: bool, layer: Layer) -> Value:
@@ -137,7 +142,9 @@ def reduce(layer: Layer, kind: str, x: Value, axes: list[int]) -> Value:
 
 def _reduction(kind: str, for_nan: float | None = None) -> Translation:
     def translate(layer: Layer) -> Value:
-        x = layer.x if for_nan is None else layer.op("Where", layer.op("IsNaN", layer.x), for_nan, layer.x)
+        x = layer.input_as(0, layer.out_dtype)
+        if for_nan is not None:
+            x = layer.op("Where", layer.op("IsNaN", x), for_nan, x)
         return layer.reshaped(reduce(layer, kind, x, _reduced_axes(layer)))
 
     return translate
@@ -262,7 +269,7 @@ OPERATORS: Mapping[str, Translation] = {
     "clip": lambda layer: layer.op("Clip", layer.x, layer.number("a_min"), layer.number("a_max")),
     "smooth_l1": _smooth_l1,
     "_contrib_quadratic": _quadratic,
-    "_contrib_div_sqrt_dim": lambda layer: layer.op("Div", layer.x, math.sqrt(*layer.fixed(layer.dims()[-1:]))),
+    "_contrib_div_sqrt_dim": _divide_by_sqrt_dim,
     "add_n": _add_n,
     "_grad_add": _add_n,
     "sum": _reduction("ReduceSum"),

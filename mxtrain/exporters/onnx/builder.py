@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn, TypeAlias
 
@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mxtrain.errors import InputError
+from mxtrain.exporters.sizes import Dim, Sizes, varies
 from mxtrain.graph.nodes import Node, Tensor
 
 Value: TypeAlias = str  # The name of a tensor in the ONNX graph
 Operand: TypeAlias = Value | float | list[int] | np.ndarray
-Dim: TypeAlias = tuple[int, ...]  # The length of an axis at each of `Builder.batch_sizes`
 Translation: TypeAlias = Callable[["Layer"], Value | list[Value]]
 
 END = 2**63 - 1  # As the end of a Slice: the end of the axis
 
 
-class NeedsFixedBatch(Exception):
-    """A layer can be translated only for one batch size."""
+class NeedsFixedSize(InputError):
+    """A layer can be translated only for one size of an axis."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(f"In ONNX, layer {node.name!r} ({node.op}) needs a size to be fixed that dynamic= sets free.")
 
 
 @attrs.frozen
@@ -38,9 +41,7 @@ class Builder:
     """An ONNX graph under construction, with the shape and dtype of each tensor of the MXNet graph."""
 
     opset: int
-    batch_sizes: Dim  # Those at which shapes were inferred; just one if the batch size is fixed
-    batch_axis: tuple[Value, int]  # An input, and the axis of it that gives the batch size when the model runs
-    dims: Mapping[Tensor, list[Dim]]
+    sizes: Sizes
     dtypes: Mapping[Tensor, np.dtype]
     constants: dict[Value, np.ndarray]
     steps: list[OnnxNode] = attrs.field(factory=list)
@@ -74,31 +75,31 @@ class Layer:
 
     def dims(self, position: int = 0) -> list[Dim]:
         """The shape of an input."""
-        return self.builder.dims[self.node.inputs[position]]
+        return self.builder.sizes.dims[self.node.inputs[position]]
 
     @property
     def out_dims(self) -> list[Dim]:
-        return self.builder.dims[self.result]
+        return self.builder.sizes.dims[self.result]
 
     def refuse(self, what: str) -> NoReturn:
         raise InputError(f"There is no ONNX translation for {self.node.op} (layer {self.node.name!r}) with {what}.")
 
-    # Options. MXNet keeps them as text, in the spellings of several languages: "(3, 3)", "[3L,3L]", "3", "true".
+    # Options
 
     def text(self, key: str, default: str = "None") -> str:
-        return self.node.options.get(key, default)
+        return str(self.node.option(key, default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.node.option(key, default))
 
     def number(self, key: str, default: float = 0) -> float:
-        return default if self.text(key) == "None" else float(self.text(key))
+        return float(self.node.option(key, default))
 
     def integer(self, key: str, default: int = 0) -> int:
         return self.integers(key, [default])[0]
 
     def numbers(self, key: str, default: Iterable[float] = ()) -> list[float]:
-        return [float(item) for item in re.findall(r"-?[\d.]+(?:e[-+]?\d+)?", self.text(key))] or list(default)
+        return [float(item) for item in self.node.entries(key)] or list(default)
 
     def integers(self, key: str, default: Iterable[int] = ()) -> list[int]:
         return [int(item) for item in self.numbers(key, default)]
@@ -145,37 +146,51 @@ class Layer:
         order.insert(target % rank, source % rank)
         return value if order == sorted(order) else self.op("Transpose", value, perm=order)
 
-    # Sizes that may follow the batch
+    # Sizes that may follow the free axes. As values, they are vectors of int64.
 
     def fixed(self, dims: Iterable[Dim]) -> list[int]:
         """Lengths that the translation has to know in advance."""
         dims = list(dims)
-        if any(len(set(dim)) > 1 for dim in dims):
-            raise NeedsFixedBatch
+        if any(map(varies, dims)):
+            raise NeedsFixedSize(self.node)
         return [dim[0] for dim in dims]
 
-    def sizes(self, dims: Sequence[Dim]) -> Value:
-        """The lengths as a vector. Each is `slope * batch size + offset`, which is computed when the model runs."""
-        batches, lengths = np.array(self.builder.batch_sizes), np.array(dims, np.int64)
-        if (lengths == lengths[:, :1]).all():
-            return self.value(lengths[:, 0])
-        slopes = (lengths[:, 1] - lengths[:, 0]) // (batches[1] - batches[0])
-        offsets = lengths[:, 0] - slopes * batches[0]
-        if (np.outer(slopes, batches) + offsets[:, None] != lengths).any():
-            raise NeedsFixedBatch
-        source, axis = self.builder.batch_axis
-        batch = self.op("Gather", self.op("Shape", source), [axis])
-        return self.op("Add", self.op("Mul", batch, slopes), offsets)
+    def length(self, axis: int, position: int = 0) -> Value:
+        """That of an input's axis."""
+        dim = self.dims(position)[axis]
+        return (
+            self.op("Gather", self.op("Shape", self.inputs[position]), [axis]) if varies(dim) else self.value([dim[0]])
+        )
 
-    def positions(self, dim: Dim) -> Value:
-        """0, 1, 2, ... along an axis, as int64."""
-        return self.op("Range", np.array(0), self.op("Squeeze", self.sizes([dim])), np.array(1))
+    def _size(self, dim: Dim) -> Value:
+        if not varies(dim):
+            return self.value([dim[0]])
+        formula = self.builder.sizes.formula(dim, self.node.inputs)
+        if formula is None:
+            raise NeedsFixedSize(self.node)
+        lengths = [self.length(axis, self.node.inputs.index(tensor)) for tensor, axis in formula.factors]
+        size = functools.reduce(functools.partial(self.op, "Mul"), lengths)
+        if formula.scale == 1:
+            return size
+        return self.op("Div", self.op("Mul", size, [formula.scale.numerator]), [formula.scale.denominator])
+
+    def sizes(self, dims: Sequence[Dim]) -> Value:
+        """Lengths that are products of the inputs' lengths and constants."""
+        if not any(map(varies, dims)):
+            return self.value(self.fixed(dims))
+        return self.op("Concat", *map(self._size, dims), axis=0)
+
+    def positions(self, length: Operand, dtype: DTypeLike = np.int64) -> Value:
+        """0, 1, 2, ... up to a length."""
+        steps = self.op("Range", np.array(0), self.op("Squeeze", length), np.array(1))
+        return steps if dtype == np.int64 else self.cast(steps, dtype)
 
     def reshaped(self, value: Value, dims: Sequence[Dim] | None = None) -> Value:
         """The value in a shape, by default the one that MXNet infers for the layer's output."""
         dims = list(self.out_dims if dims is None else dims)
-        if varying := [axis for axis, dim in enumerate(dims) if len(set(dim)) > 1]:
-            dims[varying[0]] = (-1,) * len(self.builder.batch_sizes)
+        varying = [axis for axis, dim in enumerate(dims) if varies(dim)]
+        if len(varying) == 1:
+            dims[varying[0]] = (-1,)
         return self.op("Reshape", value, self.sizes(dims))
 
     def expanded(self, operand: Operand) -> Value:

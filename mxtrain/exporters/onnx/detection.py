@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from mxtrain.exporters.onnx.builder import Layer, Operand, Translation, Value
-from mxtrain.exporters.onnx.tensors import precomputed
 
 
 def _halves(layer: Layer, boxes: Value) -> list[Value]:
@@ -31,6 +30,26 @@ def _decoded(layer: Layer, offsets: Value, anchors: list[Value], scales: list[fl
         growths = layer.op("Min", growths, limit)
     centres = layer.op("Add", layer.op("Mul", shifts, anchors[1]), anchors[0])
     return _to_corners(layer, centres, layer.op("Mul", layer.op("Exp", growths), anchors[1]))
+
+
+def _multibox_prior(layer: Layer) -> Value:
+    """For each pixel, a box of each size with the first ratio, and then one of the first size for each other ratio."""
+    sizes, ratios = layer.numbers("sizes", [1]), layer.numbers("ratios", [1])
+    steps, offsets = layer.numbers("steps", [-1, -1]), layer.numbers("offsets", [0.5, 0.5])
+    extents = [layer.cast(layer.length(axis), layer.dtype) for axis in (2, 3)]
+    centres = []
+    for index, shape in enumerate(([-1, 1, 1, 1], [1, -1, 1, 1])):
+        step = steps[index] if min(steps) > 0 else layer.op("Reciprocal", extents[index])
+        pixels = layer.op("Add", layer.positions(layer.length(2 + index), layer.dtype), offsets[index])
+        centres.append(layer.op("Reshape", layer.op("Mul", pixels, step), shape))
+    kinds = np.array([(size, ratios[0]) for size in sizes] + [(sizes[0], ratio) for ratio in ratios[1:]])
+    widths = np.outer(kinds[:, 0] * kinds[:, 1] ** 0.5, [-0.5, 0, 0.5, 0]).astype(layer.dtype)
+    heights = np.outer(kinds[:, 0] / kinds[:, 1] ** 0.5, [0, -0.5, 0, 0.5]).astype(layer.dtype)
+    is_x = np.array([1, 0, 1, 0], layer.dtype)
+    xs = layer.op("Add", layer.op("Mul", centres[1], is_x), layer.op("Mul", widths, layer.op("Div", *extents)))
+    ys = layer.op("Add", layer.op("Mul", centres[0], 1 - is_x), heights)
+    anchors = layer.op("Reshape", layer.op("Add", xs, ys), [1, -1, 4])
+    return layer.op("Clip", anchors, 0, 1) if layer.flag("clip") else anchors
 
 
 def _box_decode(layer: Layer) -> Value:
@@ -64,13 +83,15 @@ def _column(layer: Layer, table: Value, index: int) -> Value:
     return layer.slice(table, 2, index, index + 1)
 
 
-def _best(layer: Layer, table: Value, valid: Value, scores: Operand, count: int) -> tuple[Value, Value]:
+def _best(layer: Layer, table: Value, valid: Value, scores: Operand, count: Value) -> tuple[Value, Value]:
     """The `count` rows of highest score, valid ones first and equal ones in their order, and which are valid."""
-    keys, order = layer.ops("TopK", 2, layer.op("Where", valid, scores, -np.inf), [count], axis=1)
+    keys, order = layer.ops("TopK", 2, layer.op("Where", valid, scores, -np.inf), count, axis=1)
     return layer.op("GatherND", table, order, batch_dims=1), layer.op("Greater", keys, -np.inf)
 
 
-def _survivors(layer: Layer, corners: Value, valid: Value, classes: Value | None, count: int, overlap: float) -> Value:
+def _survivors(
+    layer: Layer, corners: Value, valid: Value, classes: Value | None, count: Value, overlap: float
+) -> Value:
     """Which of `count` boxes, sorted by score, overlap by no more than `overlap` with a better one of their class."""
     low, high = _halves(layer, layer.cast(corners, np.float32))
     boxes = layer.op("Concat", low, layer.op("Max", low, high), axis=2)  # An inverted box is empty. ONNX would flip it.
@@ -80,26 +101,31 @@ def _survivors(layer: Layer, corners: Value, valid: Value, classes: Value | None
         first, last = (layer.op(kind, ids, keepdims=0) for kind in ("ReduceMin", "ReduceMax"))
         known = layer.op("Range", first, layer.op("Add", last, np.array(1)), np.array(1))
         members = layer.op("And", valid, layer.op("Equal", ids, known))
-    ranks = layer.op("Range", *(np.array(bound, np.float32) for bound in (count, 0, -1)))
+    ranks = layer.cast(layer.op("Sub", count, layer.positions(count)), np.float32)
     scores = layer.op("Mul", layer.cast(layer.op("Transpose", members, perm=[0, 2, 1]), np.float32), ranks)
     thresholds = np.array([min(overlap, 1)], np.float32), np.array([0.5], np.float32)
-    chosen = layer.op("NonMaxSuppression", boxes, scores, [count], *thresholds)  # Rows of (batch, class, box)
+    chosen = layer.op("NonMaxSuppression", boxes, scores, count, *thresholds)  # Rows of (batch, class, box)
     places = layer.op("Gather", chosen, [0, 2], axis=1)
     nothing = layer.op("Expand", 0, layer.op("Shape", valid))
     ones = layer.op("Expand", 1, layer.op("Shape", layer.slice(chosen, 1, 0, 1)))
     return layer.cast(layer.op("ScatterND", nothing, places, ones), bool)
 
 
+def _filled_up(layer: Layer, table: Value, count: Value, total: Value) -> Value:
+    """Add rows of -1 to a table of `count` rows."""
+    return layer.op("Pad", table, layer.op("Mul", layer.op("Sub", total, count), [0, 0, 0, 0, 1, 0]), -1)
+
+
 def _box_nms(layer: Layer) -> Value:
-    total, width = layer.fixed(layer.dims()[-2:])
-    count = total if layer.integer("topk", -1) < 0 else min(total, layer.integer("topk"))
+    total, topk = layer.length(-2), layer.integer("topk", -1)
+    count = total if topk < 0 else layer.op("Min", total, [topk])
     start, id_index = layer.integer("coord_start", 2), layer.integer("id_index", -1)
     overlap, centred = layer.number("overlap_thresh", 0.5), layer.text("in_format") == "center"
-    if not count:
+    if not topk:
         return layer.x
     if overlap < 0:
         layer.refuse("a negative overlap_thresh")
-    table = layer.op("Reshape", layer.x, [-1, total, width])
+    table = layer.op("Reshape", layer.x, layer.op("Concat", [-1], total, layer.length(-1), axis=0))
     scores = _column(layer, table, layer.integer("score_index", 1))
     valid = layer.op("Greater", scores, layer.number("valid_thresh"))
     if id_index >= 0:
@@ -117,13 +143,13 @@ def _box_nms(layer: Layer) -> Value:
         boxes = layer.op("Where", layer.op("Less", _column(layer, boxes, 0), 0), boxes, other)
         table = layer.op("Concat", layer.slice(table, 2, 0, start), boxes, layer.slice(table, 2, start + 4), axis=2)
     table, kept = _best(layer, table, kept, 0, count)
-    return layer.reshaped(layer.op("Pad", layer.op("Where", kept, table, -1), [0, 0, 0, 0, total - count, 0], -1))
+    return layer.reshaped(_filled_up(layer, layer.op("Where", kept, table, -1), count, total))
 
 
 def _multibox_detection(layer: Layer) -> Value:
     """Rows of (class, score, corners). A suppressed row gets the class -1, and keeps its place and its other values."""
     probabilities, offsets, anchors = layer.inputs
-    (total,) = layer.fixed(layer.dims()[2:])
+    total = layer.length(2)
     objects = layer.op("Transpose", layer.slice(probabilities, 1, 1), perm=[0, 2, 1])  # Class 0 is the background.
     classes, scores = (
         layer.cast(layer.op("ArgMax", objects, axis=2), layer.dtype),
@@ -138,14 +164,14 @@ def _multibox_detection(layer: Layer) -> Value:
 
     overlap = layer.number("nms_threshold", 0.5)
     if 0 < overlap <= 1:
-        count = min(total, layer.integer("nms_topk")) if layer.integer("nms_topk") > 0 else total
+        count = layer.op("Min", total, [layer.integer("nms_topk")]) if layer.integer("nms_topk") > 0 else total
         best, contending = _best(layer, table, valid, _column(layer, table, 1), count)
         classes = _column(layer, best, 0)
         just_below = float(np.nextafter(np.float32(overlap), np.float32(0)))  # Here an equal overlap suppresses too.
         groups = None if layer.flag("force_suppress") else classes
         kept = _survivors(layer, layer.slice(best, 2, 2), contending, groups, count, just_below)
-        classes = layer.op("Pad", layer.op("Where", kept, classes, -1), [0, 0, 0, 0, total - count, 0], -1)
-        table = layer.op("Concat", best, layer.slice(table, 1, count), axis=1)
+        classes = _filled_up(layer, layer.op("Where", kept, classes, -1), count, total)
+        table = layer.op("Concat", best, layer.op("Slice", table, count, total, [1]), axis=1)
         table = layer.op("Concat", classes, layer.slice(table, 2, 1), axis=2)
     return layer.op("Where", valid, table, -1)
 
@@ -171,7 +197,7 @@ def _roi_pooling(layer: Layer) -> Value:
 
 
 OPERATORS: Mapping[str, Translation] = {
-    "_contrib_MultiBoxPrior": lambda layer: precomputed(layer, [1, 1, *layer.fixed(layer.dims()[2:])]),
+    "_contrib_MultiBoxPrior": _multibox_prior,
     "_contrib_MultiBoxDetection": _multibox_detection,
     "_contrib_box_decode": _box_decode,
     "_contrib_box_iou": _box_iou,

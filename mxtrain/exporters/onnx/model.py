@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 
-from mxtrain.errors import InputError, ShapeError, listed
-from mxtrain.exporters.onnx import arithmetic, detection, layers, sequences, tensors
-from mxtrain.exporters.onnx.builder import Builder, Dim, Layer, NeedsFixedBatch, OnnxNode, Translation, Value
+from mxtrain.errors import InputError, listed
+from mxtrain.exporters.onnx import arithmetic, detection, images, layers, numpy_mode, samplers, sequences, tensors
+from mxtrain.exporters.onnx.builder import Builder, Layer, NeedsFixedSize, OnnxNode, Translation, Value
+from mxtrain.exporters.sizes import Dim, FreeAxis, Sizes, batch_axis, dtypes_of, shapes_of, varies
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.rules import Setting
-from mxtrain.graph.shapes import Spec, batch_size, shapes_at, tensor_dtypes, tensor_shapes
+from mxtrain.graph.shapes import Spec, tensor_dtypes
 
 if TYPE_CHECKING:
     import onnx
@@ -24,8 +26,11 @@ OPERATORS: Mapping[str, Translation] = {
     **arithmetic.OPERATORS,
     **tensors.OPERATORS,
     **layers.OPERATORS,
+    **images.OPERATORS,
+    **samplers.OPERATORS,
     **sequences.OPERATORS,
     **detection.OPERATORS,
+    **numpy_mode.OPERATORS,
 }
 # In float16 these would overflow, or lose their epsilon, so they compute in float32.
 _SUMMING = ("sum", "nansum", "mean", "norm", "moments", "LayerNorm", "GroupNorm", "L2Normalization", "BatchNorm")
@@ -35,10 +40,10 @@ _MAX_BYTES = 2**31 - 2**24  # Protocol Buffers hold 2 GiB, the graph included.
 
 @attrs.frozen
 class Translated:
-    """A serialised ONNX model, and whether it takes any batch size."""
+    """A serialised ONNX model, and the sizes that it takes."""
 
     data: bytes = attrs.field(repr=False)
-    dynamic: bool
+    sizes: Sizes = attrs.field(repr=False)
 
 
 def require_translations(graph: Graph) -> None:
@@ -50,34 +55,33 @@ def require_translations(graph: Graph) -> None:
         )
 
 
-def translate(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, np.ndarray]) -> Translated:
-    """Translate a graph whose variables are the inputs in `specs` and the `params`, for any batch size if it allows."""
-    rows = batch_size(specs)
-    shapes = shapes_at(specs, rows) | {name: array.shape for name, array in params.items()}
-    graph = sequences.with_plain_rnns(graph, Setting(shapes, _stated_dtypes(specs, params)))
-    try:
-        # Two sizes show which axes follow the batch, and a third that they do so in a straight line.
-        return Translated(_translate(graph, specs, params, (rows, rows + 1, 2 * rows + 5)), dynamic=True)
-    except (ShapeError, NeedsFixedBatch):
-        return Translated(_translate(graph, specs, params, (rows,)), dynamic=False)
+def translate(
+    graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, np.ndarray], free: Sequence[FreeAxis] = ()
+) -> Translated:
+    """Translate a graph whose variables are the inputs in `specs` and the `params`.
 
+    The model takes any size on the `free` axes, and on the batch axis too if the graph allows.
+    """
+    stated, batch = dtypes_of({**specs, **params}), batch_axis(specs)
 
-def _stated_dtypes(specs: Mapping[str, Spec], params: Mapping[str, np.ndarray]) -> dict[str, np.dtype]:
-    return {name: spec.dtype for name, spec in specs.items()} | {name: array.dtype for name, array in params.items()}
+    def sizes_in(graph: Graph) -> Sizes:
+        sizes = Sizes(graph, shapes_of(specs), shapes_of(params))
+        for axis in free:
+            sizes.free(axis)
+        return sizes
 
+    def attempt(any_batch: bool) -> Translated:
+        sizes = sizes_in(Graph.parse(graph.symbol()))
+        if sequences.unroll_special_rnns(sizes, Setting(shapes_of({**specs, **params}), stated)):
+            sizes = sizes_in(sizes.graph)
+        if any_batch:
+            sizes.free_if_possible(batch)
+        return Translated(_translate(sizes, tensor_dtypes(sizes.graph, stated), params), sizes)
 
-def _infer_dims(
-    graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, np.ndarray], batch_sizes: Dim
-) -> dict[Tensor, list[Dim]]:
-    fixed = {name: array.shape for name, array in params.items()}
-    inferred = [tensor_shapes(graph, fixed | shapes_at(specs, rows)) for rows in batch_sizes]
-    dims = {}
-    for tensor in graph.tensors():
-        shapes = [found.get(tensor, ()) for found in inferred]
-        if not shapes[0] or any(len(shape) != len(shapes[0]) for shape in shapes):
-            raise ShapeError(f"The shape of layer {tensor.node.name!r} ({tensor.node.op}) can't be inferred for ONNX.")
-        dims[tensor] = list(zip(*shapes))
-    return dims
+    if not any(place in axis.places for axis in free for place in batch.places):
+        with contextlib.suppress(NeedsFixedSize):
+            return attempt(any_batch=True)
+    return attempt(any_batch=False)
 
 
 def _opset(nodes: Iterable[Node]) -> int:
@@ -86,11 +90,12 @@ def _opset(nodes: Iterable[Node]) -> int:
     return 16 if any(newer) else 13
 
 
-def _translate(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, np.ndarray], batch_sizes: Dim) -> bytes:
-    dims = _infer_dims(graph, specs, params, batch_sizes)
-    dtypes = tensor_dtypes(graph, _stated_dtypes(specs, params))
-    batch_axes = ((name, spec.batch_axis) for name, spec in specs.items() if spec.batch_axis is not None)
-    builder = Builder(_opset(graph.nodes()), batch_sizes, next(batch_axes, ("", 0)), dims, dtypes, dict(params))
+def _translate(sizes: Sizes, dtypes: Mapping[Tensor, np.dtype], params: Mapping[str, np.ndarray]) -> bytes:
+    graph = sizes.graph
+    names = _output_names(graph)
+    for constant, formulas in list(sizes.open_constants({})):  # It reads the shapes of these inputs.
+        constant.inputs = [tensor for formula in formulas for tensor, _ in formula.factors]
+    builder = Builder(_opset(graph.nodes()), sizes, dtypes, dict(params))
     used = graph.tensors_by_node()
 
     values: dict[Tensor, Value] = {}
@@ -102,9 +107,9 @@ def _translate(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, np.
         values.update((tensor, results[tensor.output]) for tensor in used[node])
 
     variables = {node.name: Tensor(node) for node in graph.nodes() if node.is_variable}
-    outputs = dict(zip(_output_names(graph), graph.outputs, strict=True))
+    outputs = dict(zip(names, graph.outputs, strict=True))
     builder.steps.extend(OnnxNode("Identity", [values[tensor]], [name], {}) for name, tensor in outputs.items())
-    return _serialize(builder, {name: variables[name] for name in specs}, outputs)
+    return _serialize(builder, {name: variables[name] for name in sizes.inputs}, outputs)
 
 
 def _results(layer: Layer) -> list[Value]:
@@ -138,9 +143,12 @@ def _needed(steps: list[OnnxNode], outputs: Iterable[Value]) -> tuple[list[OnnxN
 def _serialize(builder: Builder, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
     from onnx import helper, numpy_helper
 
+    names: dict[Dim, str] = {}
+    for free in builder.sizes.axes:
+        names |= {builder.sizes.dims[inputs[key]][axis]: free.name for key, axis in free.places}
+
     def declare(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
-        dims = builder.dims[tensor]
-        shape = [dim[0] if len(set(dim)) == 1 else "batch" if dim == builder.batch_sizes else None for dim in dims]
+        shape = [names.get(dim) if varies(dim) else dim[0] for dim in builder.sizes.dims[tensor]]
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(builder.dtypes[tensor]), shape)
 
     def node(step: OnnxNode) -> onnx.NodeProto:

@@ -9,8 +9,9 @@ import attrs
 import numpy as np
 
 from mxtrain.backends.mxnet.corrections import recurrent
-from mxtrain.exporters.onnx.builder import END, Layer, Translation, Value
-from mxtrain.graph.nodes import Graph, Node
+from mxtrain.exporters.onnx.builder import END, Layer, NeedsFixedSize, Translation, Value
+from mxtrain.exporters.sizes import Sizes, varies
+from mxtrain.graph.nodes import Node
 from mxtrain.graph.rules import Facts, Setting, apply
 
 # By mode: ONNX's operator, and which of MXNet's gates it takes first, second and so on.
@@ -18,15 +19,16 @@ _CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh":
 _NOT_IN_ONNX = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
 
 
-def with_plain_rnns(graph: Graph, setting: Setting) -> Graph:
-    """ONNX's LSTM has no projection, and can't clip its cell. A layer that does either is unrolled, as on a CPU."""
+def unroll_special_rnns(sizes: Sizes, setting: Setting) -> bool:
+    """ONNX's LSTM has no projection, and can't clip its cell. Returns whether a layer that does either was unrolled."""
 
     def is_special(node: Node, facts: Facts) -> bool:
-        return any(node.option(key) is not None for key in _NOT_IN_ONNX)
+        special = any(node.option(key) is not None for key in _NOT_IN_ONNX)
+        if special and varies(sizes.dims[node.inputs[0]][0]):
+            raise NeedsFixedSize(node)
+        return special
 
-    copy = Graph.parse(graph.symbol())
-    apply([attrs.evolve(rule, condition=is_special) for rule in recurrent.RULES], copy, setting)
-    return copy
+    return apply([attrs.evolve(rule, condition=is_special) for rule in recurrent.RULES], sizes.graph, setting)
 
 
 def _rnn_parameters(layer: Layer, gates: list[int], directions: int) -> list[list[Value]]:
@@ -75,7 +77,7 @@ def _sequence_mask(layer: Layer) -> Value:
     if not layer.flag("use_sequence_length"):
         return layer.x
     time, trailing = layer.axis(0), list(range(2, layer.rank))
-    steps = layer.op("Unsqueeze", layer.positions(layer.dims()[time]), [1 - time, *trailing])
+    steps = layer.op("Unsqueeze", layer.positions(layer.length(time)), [1 - time, *trailing])
     lengths = layer.op("Unsqueeze", layer.input_as(1, np.int64), [time, *trailing])
     return layer.op("Where", layer.op("Less", steps, lengths), layer.x, layer.number("value"))
 

@@ -5,53 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-import attrs
 import mxnet as mx
 import numpy as np
 
 from mxtrain.exporters.onnx.arithmetic import along_axis
-from mxtrain.exporters.onnx.builder import END, Dim, Layer, Translation, Value
-from mxtrain.graph.nodes import Graph, Tensor, op
+from mxtrain.exporters.onnx.builder import END, Layer, Translation, Value
+from mxtrain.graph.nodes import Graph, Tensor
 
 
-def precomputed(layer: Layer, *shapes: list[int]) -> Value:
-    """The output as a constant, for an operator that reads no more of its inputs than their `shapes`."""
-    layer.fixed(layer.out_dims)
-    node = attrs.evolve(layer.node, inputs=[op("_zeros", shape=tuple(shape)) for shape in shapes])
-    (output,) = Graph([Tensor(node)]).symbol().eval(mx.cpu())
+def precomputed(layer: Layer) -> Value:
+    """The output of an operator that has no inputs, as a constant."""
+    (output,) = Graph([Tensor(layer.node)]).symbol().eval(mx.cpu())
     return layer.value(output.asnumpy().astype(layer.out_dtype))
 
 
-def _filled(layer: Layer, value: float) -> Value:
+def filled(layer: Layer, value: float) -> Value:
     return layer.expanded(np.array(value).astype(layer.out_dtype))
 
 
 def _arange(layer: Layer) -> Value:
-    """`arange` and `arange_like`, whose lengths may follow the batch."""
+    """`arange` and `arange_like`, whose lengths may follow the inputs'."""
     start, step = layer.number("start", 0.0), layer.number("step", 1.0)
     if layer.node.op == "_arange" and layer.text("stop") == "None" and not layer.flag("infer_range"):
         start = 0.0  # As in Python's range(), a single bound is the end.
-    positions = layer.positions(tuple(np.prod(layer.out_dims, axis=0)))
+    positions = layer.positions(layer.op("ReduceProd", layer.sizes(layer.out_dims)))
     steps = layer.cast(layer.op("Div", positions, [layer.integer("repeat", 1)]), np.float64)
     values = layer.op("Add", layer.op("Mul", steps, np.array(step)), np.array(start))
     return layer.reshaped(layer.cast(values, layer.out_dtype))
-
-
-def _random_uniform(layer: Layer) -> Value:
-    return layer.op(
-        "RandomUniformLike", _filled(layer, 0), low=layer.number("low", 0.0), high=layer.number("high", 1.0)
-    )
-
-
-def _random_normal(layer: Layer) -> Value:
-    mean, scale = layer.number("loc", 0.0), layer.number("scale", 1.0)
-    return layer.op("RandomNormalLike", _filled(layer, 0), mean=mean, scale=scale)
-
-
-def _multinomial(layer: Layer) -> Value:
-    logits = layer.op("Log", layer.op("Flatten", layer.x, axis=-1))
-    draws = layer.op("Multinomial", logits, sample_size=int(np.prod(layer.integers("shape", [1]))))
-    return layer.reshaped(layer.cast(draws, layer.out_dtype))
 
 
 def _transpose(layer: Layer) -> Value:
@@ -90,10 +70,19 @@ def _slice(layer: Layer) -> Value:
     return layer.op("Slice", layer.x, starts, stops, list(range(layer.rank)), steps)
 
 
+def _slice_like(layer: Layer) -> Value:
+    axes = [axis % layer.rank for axis in layer.integers("axes", range(layer.rank))]
+    stops = layer.op("Concat", *(layer.length(axis, 1) for axis in axes), axis=0)
+    return layer.op("Slice", layer.x, [0] * len(axes), stops, axes)
+
+
 def _crop(layer: Layer) -> Value:
-    whole, part = np.array(layer.fixed(layer.dims()[2:])), np.array(layer.fixed(layer.out_dims[2:]))
-    starts = (whole - part) // 2 if layer.flag("center_crop") else np.array(layer.integers("offset", [0, 0]))
-    return layer.op("Slice", layer.x, starts, starts + part, [2, 3])
+    whole, *like = (layer.slice(layer.op("Shape", tensor), 0, 2) for tensor in layer.inputs)
+    part = like[0] if like else layer.value(layer.integers("h_w"))
+    starts = layer.value(layer.integers("offset", [0, 0]))
+    if layer.flag("center_crop"):
+        starts = layer.op("Div", layer.op("Sub", whole, part), [2])
+    return layer.op("Slice", layer.x, starts, layer.op("Add", starts, part), [2, 3])
 
 
 def _reverse(layer: Layer) -> Value:
@@ -126,9 +115,9 @@ def _where(layer: Layer) -> Value:
     return layer.op("Where", condition, *layer.inputs[1:])
 
 
-def _indices(layer: Layer, position: int, length: Dim) -> Value:
+def _indices(layer: Layer, position: int, length: Value) -> Value:
     """An input as indices into an axis. MXNet clips them to it, or wraps them around."""
-    indices, size = layer.input_as(position, np.int64), layer.op("Squeeze", layer.sizes([length]))
+    indices, size = layer.input_as(position, np.int64), layer.op("Squeeze", length)
     if layer.text("mode", "clip") == "clip":
         return layer.op("Clip", indices, np.array(0), layer.op("Sub", size, np.array(1)))
     return layer.op("Mod", indices, size)
@@ -136,16 +125,16 @@ def _indices(layer: Layer, position: int, length: Dim) -> Value:
 
 def _take(layer: Layer) -> Value:
     axis = layer.axis(0)
-    return layer.op("Gather", layer.x, _indices(layer, 1, layer.dims()[axis]), axis=axis)
+    return layer.op("Gather", layer.x, _indices(layer, 1, layer.length(axis)), axis=axis)
 
 
 def _embedding(layer: Layer) -> Value:
-    return layer.op("Gather", layer.inputs[1], _indices(layer, 0, layer.dims(1)[0]))
+    return layer.op("Gather", layer.inputs[1], _indices(layer, 0, layer.length(0, 1)))
 
 
 def _pick(layer: Layer) -> Value:
     axis, dims = layer.axis(-1), layer.dims()
-    indices = layer.reshaped(_indices(layer, 1, dims[axis]), [*dims[:axis], (1,) * len(dims[0]), *dims[axis + 1 :]])
+    indices = layer.reshaped(_indices(layer, 1, layer.length(axis)), [*dims[:axis], (1,), *dims[axis + 1 :]])
     return layer.reshaped(layer.op("GatherElements", layer.x, indices, axis=axis))
 
 
@@ -156,7 +145,7 @@ def _coordinates(layer: Layer) -> Value:
 
 def _one_hot(layer: Layer) -> Value:
     indices = layer.op("Unsqueeze", layer.input_as(0, np.int64), [-1])
-    hot = layer.op("Equal", indices, layer.positions(layer.out_dims[-1]))  # OneHot would wrap -1 around.
+    hot = layer.op("Equal", indices, layer.positions([layer.integer("depth")]))  # OneHot would wrap -1 around.
     on, off = np.array(layer.number("on_value", 1.0)), np.array(layer.number("off_value", 0.0))
     return layer.cast(layer.op("Where", hot, on, off), layer.out_dtype)
 
@@ -174,14 +163,11 @@ _COPIES = ("_copy", "BlockGrad", "cast_storage", "IdentityAttachKLSparseReg", "_
 OPERATORS: Mapping[str, Translation] = {
     **dict.fromkeys([*_COPIES, "_identity_with_attr_like_rhs"], _unchanged),
     **dict.fromkeys(["Cast", "amp_cast", "amp_multicast"], _casts),
-    **dict.fromkeys(["_zeros", "_zeros_without_dtype", "zeros_like"], partial(_filled, value=0)),
-    **dict.fromkeys(["_ones", "ones_like"], partial(_filled, value=1)),
-    "_full": lambda layer: _filled(layer, layer.number("value")),
+    **dict.fromkeys(["_zeros", "_zeros_without_dtype", "zeros_like"], partial(filled, value=0)),
+    **dict.fromkeys(["_ones", "ones_like"], partial(filled, value=1)),
+    "_full": lambda layer: filled(layer, layer.number("value")),
     **dict.fromkeys(["_arange", "_contrib_arange_like"], _arange),
     **dict.fromkeys(["_eye", "_linspace"], precomputed),
-    **dict.fromkeys(["_random_uniform", "_random_uniform_like"], _random_uniform),
-    **dict.fromkeys(["_random_normal", "_random_normal_like"], _random_normal),
-    "_sample_multinomial": _multinomial,
     "shape_array": lambda layer: layer.op("Shape", layer.x),
     "size_array": lambda layer: layer.reshaped(layer.op("Size", layer.x)),
     **dict.fromkeys(["Reshape", "reshape_like", "expand_dims", "squeeze"], lambda layer: layer.reshaped(layer.x)),
@@ -199,7 +185,7 @@ OPERATORS: Mapping[str, Translation] = {
     "slice_axis": lambda layer: layer.slice(
         layer.x, layer.axis(0), layer.integer("begin"), layer.integer("end") or END
     ),
-    "slice_like": lambda layer: layer.op("Slice", layer.x, [0] * layer.rank, layer.sizes(layer.out_dims)),
+    "slice_like": _slice_like,
     "Crop": _crop,
     "reverse": _reverse,
     "tile": _tile,
@@ -210,6 +196,6 @@ OPERATORS: Mapping[str, Translation] = {
     **dict.fromkeys(["Embedding", "_contrib_SparseEmbedding"], _embedding),
     **dict.fromkeys(["pick", "batch_take"], _pick),
     "gather_nd": lambda layer: layer.reshaped(layer.op("GatherND", layer.x, _coordinates(layer))),
-    "scatter_nd": lambda layer: layer.op("ScatterND", _filled(layer, 0), _coordinates(layer), layer.x),
+    "scatter_nd": lambda layer: layer.op("ScatterND", filled(layer, 0), _coordinates(layer), layer.x),
     "one_hot": _one_hot,
 }

@@ -11,6 +11,7 @@ import mxnet as mx
 
 from mxtrain.errors import InputError, ShapeError
 from mxtrain.exporters.deploy import parameters_in, prediction_graph, require_session
+from mxtrain.exporters.sizes import Sizes, batch_axis, shapes_of
 from mxtrain.exporters.verify import Arrays, Predict, Verifier, read_request
 from mxtrain.graph.kinds import freeze_statistics
 from mxtrain.graph.nodes import Graph
@@ -107,7 +108,10 @@ def export_torch(
         if wanted:
             # As for a cut graph, a new Session on MXNet predicts: this one may itself run on PyTorch.
             verifier = Verifier(session, graph, params, cut=True, runtime="PyTorch", export=export)
-            verifier.verify(run_source(text, model), dynamic, real_batch)
+            sizes = Sizes(graph, shapes_of(model.inputs), shapes_of(params))
+            if dynamic:
+                sizes.free_if_possible(batch_axis(model.inputs))
+            verifier.verify(run_source(text, model), sizes, real_batch)
     with atomic_write(code) as file:  # If either can't be written, neither is replaced.
         file.write(text.encode())
         file.flush()
