@@ -1,34 +1,24 @@
-"""A metric's running totals, however it keeps them: saved as JSON and arrays, copied, and summed over workers."""
+"""A metric's running totals, however it keeps them: copied, and joined with those of other workers."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import json
-import logging
-import numbers
+import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import attrs
 import mxnet as mx
 import numpy as np
 from mxnet.metric import EvalMetric
 
 from mxtrain.arrays import as_numpy
+from mxtrain.attributes import Codec, attributes_of, digest_of, is_reference
+from mxtrain.errors import InputError
 
-logger = logging.getLogger(__name__)
-
-_CONTAINERS = {"$tuple": tuple, "$set": set, "$deque": deque}
-_INLINE = 64  # An array of up to this many values goes into the JSON.
-Summing: TypeAlias = Callable[[Sequence[float]], list[float]]
 _SUMMED = ("sum_metric", "num_inst", "global_sum_metric", "global_num_inst")
 _SHORT = 100  # A copy of a list up to this long also copies the lists and dicts in it.
-
-
-class _UnsavableError(Exception):
-    """The value is a function, a dataset or another object that can't be rebuilt from JSON."""
+Merge = Callable[[Any, Any], None]  # Adds the totals of the second metric to the first
 
 
 def _is_helper(value: object, module: str) -> bool:
@@ -37,116 +27,14 @@ def _is_helper(value: object, module: str) -> bool:
     return related and bool(getattr(value, "__dict__", None))
 
 
-@attrs.define
-class Totals:
-    """Writes and reads totals. The larger arrays among them are in `arrays`.
-
-    A plain JSON object holds an object's attributes. One whose keys start with "$" stands for another kind of value.
-    """
-
-    arrays: dict[str, np.ndarray] = attrs.field(factory=dict)
-
-    def dump(self, holder: object, outer: tuple[object, ...] = ()) -> dict[str, object]:
-        """Every total of a metric, and of the helper objects in it, such as that of MXNet's F1."""
-        totals = {}
-        for name, value in vars(holder).items():
-            try:
-                if not isinstance(value, str | None):
-                    totals[name] = self._encode(value, (*outer, holder))
-            except _UnsavableError:
-                totals[name] = {"$unsaved": True}
-        return totals
-
-    def _encode(self, value: object, outer: tuple[object, ...]) -> object:
-        if isinstance(value, np.ndarray | np.number | np.bool_ | mx.nd.NDArray):
-            return self._encode_array(value)
-        if isinstance(value, numbers.Real | str | None):
-            return value
-        if any(value is item for item in outer):
-            raise _UnsavableError
-        inside = (*outer, value)
-        if isinstance(value, dict):
-            return {"$dict": [[self._encode(part, inside) for part in item] for item in value.items()]}
-        if isinstance(value, list):
-            return [self._encode(item, inside) for item in value]
-        for tag, kind in _CONTAINERS.items():
-            if type(value) is kind:
-                return {tag: [self._encode(item, inside) for item in value]}  # type: ignore[attr-defined]
-        if _is_helper(value, type(outer[0]).__module__):
-            return self.dump(value, outer)
-        raise _UnsavableError
-
-    def _encode_array(self, value: np.ndarray | np.generic | mx.nd.NDArray) -> dict[str, object]:
-        array = value.asnumpy() if isinstance(value, mx.nd.NDArray) else np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise _UnsavableError
-        content = array.ravel().tolist() if array.size <= _INLINE else str(len(self.arrays))
-        if isinstance(content, str):
-            self.arrays[content] = array
-        kind = "scalar" if isinstance(value, np.generic) else "numpy"
-        if isinstance(value, mx.nd.NDArray):
-            kind = "mx.np" if isinstance(value, mx.np.ndarray) else "mx.nd"
-        return {"$array": content, "$dtype": array.dtype.name, "$shape": array.shape, "$kind": kind}
-
-    def load(self, holder: object, totals: Mapping[str, object]) -> None:
-        for name, value in totals.items():
-            own = getattr(holder, name, None)
-            try:
-                setattr(holder, name, self._decode(value, own))
-            except _UnsavableError:
-                if own is None or (isinstance(own, list | dict | set | deque) and not own):  # `reset` emptied it.
-                    logger.warning(
-                        "A checkpoint can't hold %s.%s, so this epoch's training score leaves out the batches before "
-                        "it. Keep totals as numbers and arrays, alone or in lists and dicts.",
-                        type(holder).__name__,
-                        name,
-                    )
-
-    def _decode(self, value: object, own: Any) -> object:
-        """`own` is what the metric now has in that place. It gives the class of a helper or of a defaultdict."""
-        if isinstance(value, list) and isinstance(own, np.ndarray):  # As earlier releases wrote an array
-            return np.array(value, own.dtype)
-        if isinstance(value, list):
-            owns = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
-            return [self._decode(item, owns.get(index)) for index, item in enumerate(value)]
-        if not isinstance(value, dict):
-            return value
-        if "$array" in value:
-            return self._decode_array(value, own)
-        if "$dict" in value:
-            result = own if isinstance(own, dict) else {}
-            for saved_key, item in value["$dict"]:
-                key = self._decode(saved_key, None)
-                with contextlib.suppress(KeyError):
-                    result[key]  # A defaultdict makes its own kind of entry.
-                result[key] = self._decode(item, result.get(key))
-            return result
-        for tag, kind in _CONTAINERS.items():
-            if tag in value:
-                items: Any = self._decode(value[tag], own if isinstance(own, tuple) else None)
-                return deque(items, own.maxlen) if isinstance(own, deque) else kind(items)
-        if own is None or "$unsaved" in value:
-            raise _UnsavableError
-        self.load(own, value)
-        return own
-
-    def _decode_array(self, value: Mapping[str, Any], own: object) -> object:
-        content, kind = value["$array"], value["$kind"]
-        array = np.array(self.arrays[content] if isinstance(content, str) else content, value["$dtype"])
-        array = array.reshape(value["$shape"])
-        if kind in ("mx.nd", "mx.np"):
-            make = mx.nd.array if kind == "mx.nd" else mx.np.array
-            return make(array, ctx=own.ctx if isinstance(own, mx.nd.NDArray) else None, dtype=array.dtype)
-        return array[()] if kind == "scalar" else array
-
-
 def copied(value: Any, module: str, depth: int = 4) -> Any:
     """A copy of the counts of a metric from `module`. Arrays in lists are shared: they may be all its predictions."""
     if not depth or isinstance(value, str | float | int | None):
         return value
     if isinstance(value, dict):
         duplicate = copy.copy(value)
-        duplicate.update({key: copied(item, module, depth - 1) for key, item in value.items()})
+        for key, item in value.items():
+            duplicate[key] = copied(item, module, depth - 1)
         return duplicate
     if isinstance(value, list) and len(value) <= _SHORT:
         return [copied(item, module, depth - 1) if isinstance(item, list | dict) else item for item in value]
@@ -159,65 +47,144 @@ def copied(value: Any, module: str, depth: int = 4) -> Any:
     return value
 
 
-def sum_totals(metric: EvalMetric, add: Summing, workers: int) -> bool:
-    """Replace a metric's totals by their sums over the workers. False, on all of them, if that would be wrong."""
-    own = _standard_totals(metric)
-    numbers = [number for array in (own or {}).values() for number in array.ravel().tolist()]
-    counted = own is not None and np.any(own.get("num_inst", 0))
-    refusals, counting, sizes, squares = add([own is None, float(counted), len(numbers), len(numbers) ** 2])
-    if own is None or refusals or squares * workers != sizes**2 or not (counting or _has_stock_get(metric)):
+def _fresh(metric: EvalMetric) -> EvalMetric:
+    """A copy that has been reset. It shares only what is no state or can't be copied, such as a net or an open file."""
+    codec = Codec()
+    codec.encode(metric)
+    shared = {}
+    for value in codec.left_out:
+        own_method = isinstance(value, types.MethodType) and value.__self__ is metric
+        if not own_method and (is_reference(value) or not _can_be_copied(value)):
+            shared[id(value)] = value
+    fresh = copy.deepcopy(metric, shared)
+    fresh.reset()
+    return fresh
+
+
+def _can_be_copied(value: object) -> bool:
+    try:
+        copy.copy(value)
+    except (TypeError, ValueError, RuntimeError):
         return False
-    sums = iter(add(numbers))
-    for field, array in own.items():
-        total = np.fromiter(sums, np.float64, array.size).reshape(array.shape)
-        setattr(metric, field, _like(getattr(metric, field), total))
     return True
 
 
-def _has_stock_get(metric: EvalMetric) -> bool:
-    return type(metric).get.__module__ == "mxnet.metric"
+def _add_totals(metric: EvalMetric, other: EvalMetric) -> None:
+    for name in _SUMMED:
+        if name in vars(metric):
+            own = getattr(metric, name)
+            total = as_numpy(name, own).astype(np.float64) + as_numpy(name, getattr(other, name))
+            if isinstance(own, mx.nd.NDArray):
+                setattr(metric, name, mx.nd.array(total, own.context, own.dtype))
+            else:
+                setattr(metric, name, total.astype(own.dtype) if isinstance(own, np.ndarray) else total.tolist())
 
 
-def _standard_totals(metric: EvalMetric) -> dict[str, np.ndarray] | None:
-    """`sum_metric`, `num_inst` and their global forms, if the metric counts in nothing else."""
-    fields = [name for name in _SUMMED if name in vars(metric)]
-    opaque = [getattr(metric, name) for name, value in Totals().dump(metric).items() if _is_unsaved(value)]
-    if not all(map(callable, opaque)):  # They may hold counts, and can't be copied to find out.
-        if not _has_stock_get(metric):
-            return None
-    else:
-        fresh = copy.deepcopy(metric, {id(function): function for function in opaque})
-        fresh.reset()
-        # F1 and MCC count each batch in a helper, and with "macro" then move its score into `sum_metric`.
-        by_batch = type(metric) in (mx.metric.F1, mx.metric.MCC) and "micro" not in vars(metric).values()
-        if not by_batch and _apart_from(metric, fields) != _apart_from(fresh, fields):
-            return None
-        if any(_length(getattr(metric, name)) != _length(getattr(fresh, name, None)) for name in fields):
-            return None  # It appends, so its entries are batches or rows.
+def _add_binary_counts(metric: mx.metric.F1 | mx.metric.MCC, other: EvalMetric) -> None:
+    """With "micro", F1 and MCC count in a helper, and `update` derives `sum_metric` from that."""
+    name = "metrics" if isinstance(metric, mx.metric.F1) else "_metrics"
+    counts = vars(getattr(metric, name))
+    for kind, count in vars(getattr(other, name)).items():
+        counts[kind] += count
+    metric.update([], [])
+
+
+def _add_confusions(metric: mx.metric.PCC, other: mx.metric.PCC) -> None:
+    size = metric.k = max(metric.k, other.k)
+    for name in ("lcm", "gcm"):
+        matrices = getattr(metric, name), getattr(other, name)
+        setattr(metric, name, sum(np.pad(matrix, (0, size - len(matrix))) for matrix in matrices))
+    metric.num_inst += other.num_inst
+    metric.global_num_inst += other.global_num_inst
+
+
+def _add_moments(metric: mx.metric.PearsonCorrelation, other: mx.metric.PearsonCorrelation) -> None:
+    """Chan's formulas for the means, the squared deviations and the co-moment of two samples together."""
+    count = metric._label_nums + other._label_nums
+    share = other._label_nums / max(count, 1)
+    weight = metric._label_nums * share
+    labels, predictions = other._mean_l - metric._mean_l, other._mean_p - metric._mean_p
+    metric._sse_l += other._sse_l + labels**2 * weight
+    metric._sse_p += other._sse_p + predictions**2 * weight
+    metric._conv += other._conv + labels * predictions * weight
+    metric._mean_l += labels * share
+    metric._mean_p += predictions * share
+    metric._label_nums = metric._pred_nums = count
+    _add_totals(metric, other)
+
+
+def _counted(metric: EvalMetric, fresh: EvalMetric) -> dict[str, Any]:
+    """The attributes in which a metric differs from a copy of it, such as a fresh one."""
+    at_start = attributes_of(fresh) or {}
+    return {
+        name: value
+        for name, value in (attributes_of(metric) or {}).items()
+        if value is not at_start.get(name) and digest_of(value, metric) != digest_of(at_start.get(name), fresh)
+    }
+
+
+def _only_adds(metric: EvalMetric) -> bool:
+    """Whether a metric counts in `sum_metric`, `num_inst` and their global forms, and in nothing else."""
+    fresh = _fresh(metric)
+    for name, value in _counted(metric, fresh).items():
+        if name not in _SUMMED or isinstance(value, dict):
+            return False
+        if isinstance(value, list) and len(value) != len(getattr(fresh, name, None) or ()):
+            return False  # It appends, so its entries are batches or rows.
+    return True
+
+
+def merge_for(metric: EvalMetric) -> Merge:
+    """How this metric takes in another worker's totals. Raises InputError where that is not known."""
+    kind = type(metric)
+    if callable(getattr(kind, "merge", None)):
+        return kind.merge
+    micro = any(isinstance(value, str) and value == "micro" for value in vars(metric).values())
+    if kind.update is mx.metric.PCC.update:
+        return _add_confusions
+    if kind.update in (mx.metric.F1.update, mx.metric.MCC.update):
+        return _add_binary_counts if micro else _add_totals
+    if kind.update is mx.metric.PearsonCorrelation.update and micro:
+        return _add_moments
+    if not _only_adds(metric):
+        raise _unknown_merge(metric)
+    return _add_totals
+
+
+def _unknown_merge(metric: EvalMetric) -> InputError:
+    return InputError(
+        f"The metric {metric.name} counts in more than sum_metric and num_inst, so its totals can't be added up over "
+        "the workers. Give its class a method merge(self, other) that takes in the totals of another instance, or "
+        "score all rows on one worker with evaluate(local=True)."
+    )
+
+
+def export_totals(metric: EvalMetric, codec: Codec) -> dict[str, Any]:
+    """What a worker sends of its metric: the attributes that it has counted in, or why it can't."""
     try:
-        return {name: as_numpy(name, getattr(metric, name)).astype(np.float64) for name in fields}
-    except (TypeError, ValueError):
-        return None
+        merge_for(metric)
+    except InputError as error:
+        return {"refusal": str(error)}
+    fresh, totals = _fresh(metric), {}
+    for name, value in _counted(metric, fresh).items():
+        if digest_of(value, metric)[1].items() - digest_of(getattr(fresh, name, None), fresh)[1].items():
+            return {"refusal": f"The metric {metric.name} keeps totals in {name}, which can't be sent between workers."}
+        totals[name] = codec.encode(value, outer=(metric,))
+    return {"totals": totals}
 
 
-def _is_unsaved(dumped: object) -> bool:
-    return '"$unsaved"' in json.dumps(dumped)
-
-
-def _apart_from(metric: EvalMetric, fields: Iterable[str]) -> tuple[str, list[bytes]]:
-    """All else that a metric holds, in a form that can be compared."""
-    rest, totals = copy.copy(metric), Totals()
-    for name in fields:
-        vars(rest).pop(name, None)
-    return json.dumps(totals.dump(rest)), [array.tobytes() for array in totals.arrays.values()]
-
-
-def _length(value: object) -> int | None:
-    return len(value) if isinstance(value, list) else None
-
-
-def _like(own: object, total: np.ndarray) -> object:
-    """`total` in the kind of container that the metric has."""
-    if isinstance(own, mx.nd.NDArray):
-        return mx.nd.array(total, own.context, own.dtype)
-    return total.astype(own.dtype) if isinstance(own, np.ndarray) else total.tolist()
+def join_totals(metric: EvalMetric, workers: Sequence[tuple[dict[str, Any], Codec]]) -> None:
+    """Replace a metric's totals by those of all workers, each given as `export_totals` made it."""
+    for sent, _ in workers:
+        if "refusal" in sent:
+            raise InputError(sent["refusal"])
+    merge, parts = merge_for(metric), []
+    for sent, codec in workers:
+        parts.append(_fresh(metric))
+        codec.assign(parts[-1], sent["totals"])
+    for part in parts[1:]:
+        merge(parts[0], part)
+    counted = np.any(as_numpy("num_inst", getattr(parts[0], "num_inst", 0))) if merge is _add_totals else True
+    if not counted and type(metric).get.__module__.partition(".")[0] not in ("mxnet", "mxtrain"):
+        raise _unknown_merge(metric)  # It counts outside itself, as in a global.
+    vars(metric).update(_counted(parts[0], metric))

@@ -10,7 +10,9 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from mxtrain.attributes import Changes, Codec
 from mxtrain.errors import FormatError, InputError, check_number, listed, unknown_name, whole
+from mxtrain.keys import prefixed, under
 from mxtrain.optim import handover
 from mxtrain.optim.operands import Operand, global_norm, leaves, write
 from mxtrain.optim.optimizers import Optimizer
@@ -18,8 +20,10 @@ from mxtrain.optim.rules import OwnRule, ParameterStep, Update, UpdateRule
 from mxtrain.optim.slots import SlotStore
 from mxtrain.optim.stock import RUNNING, StockRule
 from mxtrain.runtime.contexts import resolve_context
+from mxtrain.runtime.updating import BOOKKEEPING
 
 _BULK = 32  # Operators that the engine runs as one job, with one hand-over to its thread and one wait for a GPU
+OWN = "own:"  # Marks the arrays among the optimizer's own attributes.
 
 
 class Updater:
@@ -52,6 +56,7 @@ class Updater:
         self._rate_factor = 1.0
         self._counts: dict[str, int] = {}
         self._store = SlotStore(self._rule)
+        self._changes: Changes | None = None
 
     @property
     def lr_mult(self) -> MutableMapping[str, float]:
@@ -123,6 +128,7 @@ class Updater:
 
         MXNet's heads sum over the batch, so give `batch_size` to follow the mean loss. An explicit `rescale_grad` wins.
         """
+        self._watch()
         operands = {}
         for name, grad in grads.items():
             if grad is None:
@@ -147,6 +153,7 @@ class Updater:
         This is `update` without the arithmetic, for a caller that does it elsewhere: as `native` says, its
         `clip_gradient` and `clip_global_norm` included, and on the arrays of `slots`.
         """
+        self._watch()
         update = self._next(names, self._rescale(batch_size))
         self._count(update)
         first = self._rule.first_update
@@ -188,6 +195,9 @@ class Updater:
             for name in self._counts
             for key, array in leaves(self._store.by_name.get(name), name).items()
         }
+        codec = Codec()
+        attributes = self._watch().dump(codec) if self.updates else {}
+        arrays |= prefixed(OWN, codec.ndarrays())
         return arrays, {
             "optimizer": self._rule.kind,
             "updates": self.updates,
@@ -195,6 +205,7 @@ class Updater:
             "fixed_rate": self._fixed_rate,
             "rate_factor": self._rate_factor,
             "scalars": dict(self._rule.scalars),
+            "attributes": attributes,
         }
 
     def load_state(
@@ -205,6 +216,9 @@ class Updater:
             raise FormatError(
                 f"The saved state is of the optimizer {info['optimizer']}, but this one is {self._rule.kind}."
             )
+        self._watch()
+        own = {key: array.asnumpy() for key, array in under(OWN, arrays).items()}
+        arrays = {key: array for key, array in arrays.items() if not key.startswith(OWN)}
         slots = {name: self._store.fresh(name, weights[name]) for name in info["counts"] if name in weights}
         fresh = {key: array for name in slots for key, array in leaves(slots[name], name).items()}
         optional = {f"{name}/sum" for name in slots}  # Older checkpoints lack LBSGD's sums.
@@ -218,6 +232,8 @@ class Updater:
         for key, array in arrays.items():
             write(fresh[key], array)
         self._store.replace(slots)
+        context = next((weight.context for weight in weights.values()), None)
+        Codec(own, context=context).assign(self.optimizer, info.get("attributes", {}))
         self._counts, self._rule.scalars = dict(info["counts"]), dict(info["scalars"])
         self.updates, self._fixed_rate, self._rate_factor = info["updates"], info["fixed_rate"], info["rate_factor"]
 
@@ -248,6 +264,12 @@ class Updater:
         self._store.replace(slots)
         self._counts = {name: max(count - first, 0) for name, count in counts.items()}
         self.updates, self._rule.scalars = total - first, found.scalars
+
+    def _watch(self) -> Changes:
+        """Follow the optimizer's attributes from its first use. What they are until then is the user's settings."""
+        if self._changes is None:
+            self._changes = Changes(self.optimizer, BOOKKEEPING)
+        return self._changes
 
     def _rate(self, done: int) -> float:
         rate = self._rule.rate(done) if self._fixed_rate is None else self._fixed_rate

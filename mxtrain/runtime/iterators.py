@@ -9,6 +9,16 @@ import mxnet as mx
 
 from mxtrain.runtime.compat import ORIGIN
 
+# What these classes hold besides their position: the data in another form, a batch, or the means to load one
+_NOT_POSITION: dict[type, tuple[str, ...]] = {
+    mx.io.NDArrayIter: ("data_list",),
+    mx.io.ResizeIter: ("current_batch",),
+    mx.io.PrefetchingIter: ("current_batch", "next_batch"),
+    mx.image.ImageIter: ("imglist", "imgidx", "auglist"),
+    mx.rnn.BucketSentenceIter: ("nddata", "ndlabel"),
+    mx.gluon.data.DataLoader: ("_dataset", "_batchify_fn", "_iter"),
+}
+
 
 def origin(iterator: mx.io.MXDataIter) -> tuple[str, dict[str, object]] | None:
     """The name and the options that a C++ iterator was made with. None if it was made before mxtrain was imported."""
@@ -25,50 +35,40 @@ def marked(iterator: mx.io.MXDataIter) -> object:
     return iterator._debug_at_begin
 
 
-def _attributes(holder: object) -> Iterator[object]:
-    """An object's attributes, with each dict, list or tuple replaced by its items."""
-    for value in getattr(holder, "__dict__", {}).values():
-        if isinstance(value, dict):
-            yield from value.values()
-        elif isinstance(value, list | tuple):
-            yield from value
-        else:
-            yield value
+def not_position(holder: object) -> set[str]:
+    """The attributes of one of MXNet's iterators that have no bearing on which rows come next."""
+    return {name for kind, names in _NOT_POSITION.items() if isinstance(holder, kind) for name in names}
 
 
-def wrapped_by(source: object) -> list[mx.io.MXDataIter]:
-    """The C++ iterators among an object's attributes, also in containers and inside other iterators."""
-    found: dict[int, object] = {}
-    waiting = [source]
-    while waiting:
-        for item in _attributes(waiting.pop()):
-            if isinstance(item, mx.io.DataIter) and id(item) not in found:
-                found[id(item)] = item
-                waiting.append(item)
-    return [item for item in found.values() if isinstance(item, mx.io.MXDataIter)]
+def is_at_first_row(iterator: mx.io.MXDataIter) -> bool:
+    """Whether a C++ iterator is new or has just been reset."""
+    return iterator.first_batch is not None or marked(iterator) is True
 
 
-class _ResetOnlyIfRead(mx.io.MXDataIter):
-    first_batch: mx.io.DataBatch | None
-
-    def reset(self) -> None:
-        if self.first_batch is None:
-            super().reset()
-
-    def iter_next(self) -> bool:
-        """MXNet's own stays on an unread first batch until a `reset`."""
-        unread = self.first_batch is not None
-        self.first_batch = None
-        return unread or bool(super().iter_next())
+def sampler_of(loader: mx.gluon.data.DataLoader) -> mx.gluon.data.Sampler:
+    """What gives a DataLoader the indices of each batch."""
+    return loader._batch_sampler
 
 
-def skip_first_reset(iterator: mx.io.MXDataIter) -> None:
-    """Make `reset` do nothing until a C++ iterator is read.
+def has_stock_sampler(loader: mx.gluon.data.DataLoader) -> bool:
+    """Whether the order depends only on NumPy's global generator at the start of a pass, and on rolled-over rows."""
+    sampler, data = loader._batch_sampler, mx.gluon.data
+    return type(sampler) is data.BatchSampler and type(sampler._sampler) in (data.RandomSampler, data.SequentialSampler)
 
-    A new one has begun to read ahead, so a reset finds it in mid-pass, where it may skip or repeat rows.
-    """
-    if type(iterator) is mx.io.MXDataIter and iterator.first_batch is not None:
-        iterator.__class__ = _ResetOnlyIfRead
+
+def loads_in_threads(loader: mx.gluon.data.DataLoader) -> bool:
+    return bool(loader._num_workers and loader._thread_pool)
+
+
+@contextlib.contextmanager
+def without_reloading(loader: mx.gluon.data.DataLoader) -> Iterator[None]:
+    """Make a DataLoader choose a pass's order when the pass begins. With `auto_reload` it does so beforehand."""
+    reloads = loader.auto_reload
+    loader._iter, loader.auto_reload = None, False
+    try:
+        yield
+    finally:
+        loader.auto_reload = reloads
 
 
 def describe_loader(loader: mx.gluon.data.DataLoader) -> dict[str, object]:

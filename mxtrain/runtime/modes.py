@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
@@ -139,12 +140,14 @@ def seeded(number: int) -> Iterator[None]:
 
 
 def random_state(*, with_mxnet: bool = False) -> RandomState:
-    """The generators of NumPy and Python, which augmentation and iterators draw from, as JSON values.
+    """The global generators of NumPy, Python and PyTorch, which augmentation and iterators draw from, as JSON values.
 
     MXNet's state can't be read. `with_mxnet` therefore seeds it with a number drawn from itself, and keeps that seed.
     """
     _, keys, *rest = np.random.get_state()
     state: dict[str, object] = {"numpy": [np.asarray(keys).tolist(), *rest], "python": random.getstate()}
+    if torch := sys.modules.get("torch"):  # Its DataLoader shuffles with this one.
+        state["torch"] = torch.get_rng_state().numpy().tobytes().hex()
     if with_mxnet:
         state["mxnet"] = seed = int(mx.nd.random.randint(0, 2**31 - 1, (1,), ctx=mx.cpu()).asnumpy()[0])
         mx.random.seed(seed)
@@ -156,5 +159,7 @@ def set_random_state(state: RandomState) -> None:
     np.random.set_state(("MT19937", np.array(keys, np.uint32), position, has_gauss, cached))
     version, internal, gauss = state["python"]
     random.setstate((version, tuple(internal), gauss))
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
     if "mxnet" in state:
         mx.random.seed(state["mxnet"])

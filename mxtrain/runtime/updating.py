@@ -16,6 +16,18 @@ from mxtrain.errors import InputError
 from mxtrain.runtime.private import operator_handle
 
 Key = int | str  # What a stock optimizer calls a parameter's index
+# The attributes of a stock optimizer that describe the net or count updates, or that are saved in another way
+BOOKKEEPING = frozenset(
+    {
+        "param_dict",
+        "idx2name",
+        "sym_info",
+        "lr_scheduler",
+        "num_update",
+        "_index_update_count",
+        "_all_index_update_counts",
+    }
+)
 
 
 def _text(value: float | tuple[float, ...]) -> str:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import atexit
 import functools
+import io
 import json
-import logging
 import os
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import mxnet as mx
 import numpy as np
 
+from mxtrain.attributes import Codec
 from mxtrain.errors import InputError, MXTrainError, listed
-from mxtrain.metrics.totals import sum_totals
+from mxtrain.metrics.totals import export_totals, join_totals
 from mxtrain.params import Arrays, assign
 from mxtrain.session import scoring
 
-logger = logging.getLogger(__name__)
-
 _VARIABLES = ("DMLC_ROLE", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "DMLC_NUM_SERVER", "DMLC_NUM_WORKER")
 _HEADER = 32  # The size of each exchange's first message: an exit flag, the number of values, and the values if few
+_BLOCK = 1 << 16  # Bytes that are gathered in one exchange. A parameter server keeps a buffer for each size.
 
 
 class Transport(Protocol):
@@ -67,7 +67,6 @@ class Cluster:
         self.rank: int = transport.rank if transport else 0
         self.size: int = transport.size if transport else 1
         self._broken = False
-        self._unsummed: set[str] = set()  # The metrics that have been warned of
 
     def _sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
         return self._transport.sum(values) if self._transport and self.size > 1 else values
@@ -109,32 +108,41 @@ class Cluster:
             own = [array if self.rank == 0 else mx.nd.zeros_like(array) for array in arrays.values()]
             assign(arrays, dict(zip(arrays, self.sum_arrays(own), strict=True)))
 
+    def gather(self, values: object, arrays: Mapping[str, np.ndarray]) -> list[tuple[Any, dict[str, np.ndarray]]]:
+        """Every worker's JSON values and arrays, by rank."""
+        if self.size == 1:
+            return [(values, dict(arrays))]
+        text = np.frombuffer(json.dumps([values, list(arrays)]).encode(), np.uint8)
+        message = io.BytesIO()
+        for array in (text, *arrays.values()):
+            np.save(message, array, allow_pickle=False)
+        gathered = []
+        for stream in map(io.BytesIO, self._gather_bytes(message.getvalue())):
+            values, names = json.loads(np.load(stream).tobytes())
+            gathered.append((values, {name: np.load(stream) for name in names}))
+        return gathered
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        """A transport only sums. So each worker puts its bytes into its own stretch of an array of zeros."""
+        lengths = self.sum_numbers([len(own) * (rank == self.rank) for rank in range(self.size)])
+        starts = [0, *np.cumsum(lengths, dtype=np.int64).tolist()]
+        whole = np.zeros(-(-starts[-1] // _BLOCK) * _BLOCK, np.uint8)
+        whole[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(own, np.uint8)
+        for block in whole.view(np.uint16).reshape(-1, _BLOCK // 2):
+            block[:] = self._sum(mx.nd.array(block, dtype="float32")).asnumpy()
+        return [whole[start:stop].tobytes() for start, stop in zip(starts, starts[1:])]
+
     def sum_metrics(self, metrics: Sequence[mx.metric.EvalMetric]) -> None:
-        """Replace each metric's totals by their sums over workers, or warn that they can't be summed."""
-        for metric in metrics if self.size > 1 else ():
-            if sum_totals(metric, self.sum_numbers, self.size) or self.rank or str(metric.name) in self._unsummed:
-                continue
-            self._unsummed.add(str(metric.name))
-            logger.warning(
-                "The score of the metric %s is one worker's: that of the first, on its own rows. To be summed over "
-                "workers, a metric must count only in sum_metric and num_inst, which may be lists or arrays. "
-                "evaluate(local=True) scores all rows on one worker.",
-                metric.name,
-            )
+        """Replace each metric's totals by the whole job's. All workers raise InputError if one's can't be joined."""
+        if self.size > 1:
+            codec = Codec()
+            workers = self.gather([export_totals(metric, codec) for metric in metrics], codec.arrays)
+            for index, metric in enumerate(metrics):
+                join_totals(metric, [(totals[index], Codec(arrays)) for totals, arrays in workers])
 
     def scores(self, metrics: Sequence[mx.metric.EvalMetric]) -> dict[str, float]:
         """The first worker's scores, so that all take the same decisions by them."""
-        own = {} if self.rank else scoring.scores(metrics)
-        return self._of_first_worker(own) if self.size > 1 else own
-
-    def _of_first_worker(self, scores: dict[str, float]) -> dict[str, float]:
-        """Send the first worker's scores as JSON. The others pass none and so add zeros, and the sum is the text."""
-        text = json.dumps(scores).encode() if scores else b""
-        length = int(self.sum_numbers([len(text)])[0])
-        if not length:
-            return {}
-        codes = self.sum_numbers(list(text.ljust(length, b"\0")))
-        return json.loads(bytes(map(int, codes)))
+        return self.gather({} if self.rank else scoring.scores(metrics), {})[0][0]
 
 
 def is_job(kvstore: str | None) -> bool:

@@ -12,7 +12,7 @@ import attrs
 import mxnet as mx
 import numpy as np
 
-from mxtrain.errors import InputError, whole
+from mxtrain.errors import FormatError, InputError, whole
 from mxtrain.metrics.scores import check_mode, higher_is_better
 from mxtrain.params import as_ndarray
 from mxtrain.runtime.modes import random_state, set_random_state
@@ -20,14 +20,14 @@ from mxtrain.runtime.private import kept
 from mxtrain.session.session import Session
 from mxtrain.storage.atomic import StrPath
 from mxtrain.storage.formats import savable
-from mxtrain.storage.manifest import JsonObject
+from mxtrain.storage.manifest import JsonObject, Saved
 from mxtrain.storage.store import Store
 from mxtrain.storage.subjects import Savable, subject_of
 from mxtrain.storage.subjects.base import Frozen, Subject
+from mxtrain.storage.workers import EXTRA, gather_parts, is_carried, own_part
 
 logger = logging.getLogger(__name__)
 
-_EXTRA = "extra:"  # Marks the caller's own arrays among the optimizer's.
 Extra: TypeAlias = dict[str, Any]  # The caller's own JSON values and NumPy arrays
 
 
@@ -117,9 +117,15 @@ class Checkpoints:
     def save(self, session: Savable, extra: Mapping[str, object] | None = None, *, score: float | None = None) -> Path:
         """Save now. `extra` maps names to JSON values or NumPy arrays, and comes back from `restore`.
 
-        In a distributed job every worker calls this, and the first one writes.
+        In a distributed job every worker calls this, with its own `extra`, and the first one writes.
         """
-        subject, extra = subject_of(session), extra or {}
+        return self._save(subject_of(session), extra or {}, score, generators=True)
+
+    def record(self, session: Session, extra: Extra, score: float | None) -> Path:
+        """`save` as `fit` needs it, which keeps the global generators among its extras."""
+        return self._save(subject_of(session), extra, score, generators=False)
+
+    def _save(self, subject: Subject, extra: Mapping[str, object], score: float | None, generators: bool) -> Path:
         lineage, updates, writes = self._lineage(subject), sum(subject.counts.values()), not subject.cluster.rank
         if subject.pending:
             raise InputError(
@@ -142,12 +148,13 @@ class Checkpoints:
                 "The parameters at update %d are not finite. The last checkpoint where they were is kept.", updates
             )
         values = {key: value for key, value in extra.items() if not isinstance(value, np.ndarray)}
-        arrays |= {_EXTRA + key: as_ndarray(value) for key, value in extra.items() if key not in values}
+        arrays |= {EXTRA + key: as_ndarray(value) for key, value in extra.items() if key not in values}
         state |= {"kind": subject.kind, "best": best, "finite": finite, "extra": values}
-        if not isinstance(session, Session):  # A Session seeds its own steps. A user's loop draws from the globals.
+        if generators:
             state["random"] = random_state(with_mxnet=True)
+        others, state["workers"] = gather_parts(subject.cluster, arrays, state)
         if writes:
-            self._store.write(updates, params, arrays, state)
+            self._store.write(updates, params, arrays | others, state)
         lineage.last, lineage.newest, lineage.finite = subject.counts, max(updates, lineage.newest), finite
         self._best = lineage.best = best
         if writes:
@@ -160,14 +167,14 @@ class Checkpoints:
         """Load the newest whole checkpoint and return its `extra`, or None if the folder has none."""
         return self._restore(subject_of(session), None)
 
-    def resume(self, session: Session, check: Callable[[Extra], None]) -> Extra | None:
-        """`restore` as `fit` needs it. `check` sees `extra` first, and may raise.
+    def resume(self, session: Session, check: Callable[[Extra], bool]) -> Extra | None:
+        """`restore` as `fit` needs it. `check` sees `extra` first, and says whether the carried states matter.
 
         A Session that is already at that checkpoint is left alone, with whatever the user has changed since.
         """
         return self._restore(subject_of(session), check)
 
-    def _restore(self, subject: Subject, check: Callable[[Extra], None] | None) -> Extra | None:
+    def _restore(self, subject: Subject, check: Callable[[Extra], bool] | None) -> Extra | None:
         saved, lineage, cluster = self._store.newest(), self._lineage(subject), subject.cluster
         count = -1 if saved is None else saved.updates
         total, squares = cluster.sum_numbers([count, count**2])
@@ -180,20 +187,34 @@ class Checkpoints:
             self._best = self.restored = None
             return None
 
+        carries = any(map(is_carried, saved.optimizer))
+        saved = own_part(saved, cluster)
         extra = dict(saved.state["extra"])
-        for key in [key for key in saved.optimizer if key.startswith(_EXTRA)]:
-            extra[key.removeprefix(_EXTRA)] = saved.optimizer.pop(key).asnumpy()
+        for key in [key for key in saved.optimizer if key.startswith(EXTRA)]:
+            extra[key.removeprefix(EXTRA)] = saved.optimizer.pop(key).asnumpy()
         subject.check_kind(saved)
         subject.check(saved)
-        if check:
-            check(extra)
+        if (check is None or check(extra)) and carries:
+            _check_workers(saved, cluster.size)
         there = lineage.newest >= count == sum(subject.counts.values()) and lineage.last == subject.counts
         if not (check and there):
             subject.load(saved, lineage.frozen_at_start)
-            if "random" in saved.state and not cluster.rank:  # The first worker's generators are not the others'.
+            if saved.state.get("random"):
                 set_random_state(saved.state["random"])
             logger.info("Resuming from %s.", saved.path)
         lineage.last, lineage.newest = subject.counts, self._store.checkpoints()[0][0]
         lineage.best, lineage.finite = saved.state["best"], saved.state["finite"]
         self._best, self.restored = lineage.best, saved.path
         return extra
+
+
+def _check_workers(saved: Saved, size: int) -> None:
+    """Carried states belong to the rows of the worker that saved them."""
+    if "workers" not in saved.state:
+        if size > 1:
+            logger.warning("%s is of format version 1, which holds only the first worker's carried states.", saved.path)
+    elif (before := len(saved.state["workers"]) + 1) != size:
+        raise FormatError(
+            f"{saved.path} holds the carried states of {before} workers, and this job has {size}. "
+            "Resume with the same number, or load just the weights with load_params()."
+        )

@@ -17,7 +17,7 @@ from mxtrain.errors import FormatError, InputError, impostor
 from mxtrain.storage.atomic import StrPath, as_path, sync
 from mxtrain.storage.formats import Arrays, read_arrays, reading, to_ndarrays, write_npz
 
-FORMAT, VERSION = "mxtrain-checkpoint", 1
+FORMAT, VERSION = "mxtrain-checkpoint", 2
 PARAMS, OPTIMIZER, MANIFEST = FILES = ("params.npz", "optimizer.npz", "manifest.json")
 _FLOAT = "$float"  # Strict JSON has no NaN or infinity, so they are written as {"$float": "NaN"}.
 JsonObject: TypeAlias = dict[str, Any]
@@ -50,7 +50,9 @@ def _own_checksum(manifest: JsonObject) -> str:
     return f"{zlib.crc32(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):08x}"
 
 
-def _encode(state: JsonObject) -> JsonObject:
+def as_json(state: JsonObject) -> JsonObject:
+    """The state in strict JSON, or an InputError."""
+
     def plain(value: object) -> object:
         if isinstance(value, np.generic | np.ndarray):
             return value.tolist()
@@ -73,7 +75,7 @@ def fill(folder: Path, name: str, updates: int, params: Arrays, optimizer: Array
     """Write a checkpoint's files into an empty folder, and flush them to the disk."""
     files: JsonObject = {}
     manifest: JsonObject = {"format": FORMAT, "version": VERSION, "name": name, "updates": updates, "files": files}
-    manifest["state"] = _encode(state)
+    manifest["state"] = as_json(state)
     with ThreadPoolExecutor(1) as pool:  # The disk works while we compute checksums and write the next file.
         flushes = []
         for filename, arrays in ((PARAMS, params), (OPTIMIZER, optimizer)):

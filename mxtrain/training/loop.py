@@ -12,10 +12,12 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.data.sources import batch_count, check_source
+from mxtrain.data.sources.other import is_one_shot
 from mxtrain.errors import InputError, unknown_name, whole
 from mxtrain.keys import Names, as_names
 from mxtrain.metrics import Loss
 from mxtrain.metrics.scores import VALIDATION, score_names
+from mxtrain.metrics.totals import merge_for
 from mxtrain.monitor import Monitor
 from mxtrain.session import scoring
 from mxtrain.session.results import StepResult
@@ -65,7 +67,7 @@ def fit(
     callbacks = as_callbacks(callbacks, metrics)
     if batch_end_callback is not None or epoch_end_callback is not None:
         callbacks.insert(0, ModuleCallbacks(batch_end_callback, epoch_end_callback, given or metrics))
-    position = Position(data, metrics, callbacks, session.cluster)
+    position = Position(data, metrics, callbacks, session.cluster, saving=checkpoints is not None)
     shown = Progress(False if session.cluster.rank else progress)
     logs_tensors, monitor = not isinstance(monitor, Monitor), as_monitor(monitor)
     run = _Run(session, position, epochs, validation, monitor, logs_tensors, checkpoints, shown, as_names(fetch))
@@ -80,8 +82,7 @@ def fit(
                 stack.enter_context(checkpoints)
             run.resume(checkpoints)
         for name, source in (("data", data), ("validation", validation)):
-            one_shot = isinstance(source, Iterator) and not callable(getattr(source, "reset", None))
-            if one_shot and epochs - len(position.history) > 1:
+            if is_one_shot(source) and epochs - len(position.history) > 1:
                 raise InputError(
                     f"{name} is a one-shot iterator ({type(source).__name__}), which would be exhausted after one "
                     "epoch. Pass a list, a Dataset, or an object whose __iter__ starts afresh."
@@ -143,6 +144,7 @@ class _Run:
     place: str = ""  # Where an error happened, if not in a step
     clock: float = 0.0
     stopped: bool = False  # By a callback
+    checked: bool = False
 
     def resume(self, checkpoints: Checkpoints) -> None:
         extra = checkpoints.resume(self.session, self.position.check)
@@ -181,8 +183,8 @@ class _Run:
             session.reset_states()
             for metric in position.metrics:
                 metric.reset()
-        count = batch_count(position.data, training=True)
-        with contextlib.closing(position.batches(session.epochs, saving=bool(self.checkpoints))) as batches:
+        count = batch_count(position.feed.data, training=True)
+        with contextlib.closing(position.feed.batches(session.epochs, position.batch)) as batches:
             self.progress.start(number, self.epochs, position.batch, count)
             self.emit("start", number)
             cut = self.step_through(batches, number)
@@ -208,8 +210,8 @@ class _Run:
                 return False
             result = self.step(None if batch is _END else batch)
             position.batch += 1
-            if self.checkpoints:
-                position.note(batch)
+            if not self.checked and not session.pending:
+                self.check_once()
             position.samples += result.rows
             self.progress.step(position.batch, result.rows * cluster.size, self.scores)
             self.place = f"a callback after batch {position.batch}"
@@ -219,6 +221,15 @@ class _Run:
                 self.save()
             self.place = ""
         return True
+
+    def check_once(self) -> None:
+        """One update shows what the metrics and the optimizer keep. Refuse now what would fail later."""
+        self.checked, self.place = True, f"a check after batch {self.position.batch}"
+        for metric in self.position.metrics if self.session.cluster.size > 1 else ():
+            merge_for(metric)
+        if self.checkpoints:
+            self.position.check_savable()
+            self.session.updater.state()
 
     def must_stop(self) -> bool:
         """Whether a callback or a signal ends the run, on any worker. A signal waits for the update under way."""
@@ -292,4 +303,4 @@ class _Run:
     def save(self, score: float | None = None) -> None:
         if self.checkpoints:
             self.elapsed()
-            self.checkpoints.save(self.session, self.position.dump(), score=score)
+            self.checkpoints.record(self.session, self.position.dump(), score)

@@ -1,15 +1,12 @@
 """Every real row comes once an epoch. In all sources here, a row's label is its number."""
 
-import io
 import itertools
 import os
-import struct
 
 import mxnet as mx
 import numpy as np
-import PIL.Image
 import pytest
-from nets import S, assert_close
+from numbered import Files, regression
 
 import mxtrain as mt
 from mxtrain.data.sources import batch_count, epoch_of
@@ -18,63 +15,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:mxnet"),
     pytest.mark.usefixtures("end_prefetching"),
 ]
-
-
-class Files:
-    """Makes iterators over `rows` numbered rows. A file is written once: earlier iterators may still be reading it."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def file(self, name, content):
-        if not (path := self.folder / name).exists():
-            path.write_bytes(content)
-        return path
-
-    def csv(self, rows, size, **options):
-        path = self.file(f"{rows}.csv", "".join(f"{row}\n" for row in range(rows)).encode())
-        return mx.io.CSVIter(data_csv=str(path), data_shape=(1,), label_csv=str(path), batch_size=size, **options)
-
-    def libsvm(self, rows, size, **options):
-        lines = [f"{row} 1:{row}\n" if row % 5 else f"{row} 0:0\n" for row in range(rows)]
-        path = self.file(f"{rows}.svm", "".join(lines).encode())
-        return mx.io.LibSVMIter(data_libsvm=str(path), data_shape=(3,), batch_size=size, **options)
-
-    def mnist(self, rows, size, shuffle=False, **options):
-        images = self.file(f"{rows}.images", struct.pack(">iiii", 2051, rows, 1, 1) + bytes(range(rows)))
-        labels = self.file(f"{rows}.labels", struct.pack(">ii", 2049, rows) + bytes(range(rows)))
-        paths = {"image": str(images), "label": str(labels)}
-        return mx.io.MNISTIter(**paths, batch_size=size, shuffle=shuffle, silent=True, **options)
-
-    def records(self, rows, boxes=False):
-        path, index = (self.folder / f"{rows}{'boxes' * boxes}.{suffix}" for suffix in ("rec", "idx"))
-        if not path.exists():
-            writer = mx.recordio.MXIndexedRecordIO(str(index), str(path), "w")
-            for row in range(rows):
-                PIL.Image.new("RGB", (2, 2), (row,) * 3).save(picture := io.BytesIO(), "png")
-                label = [2, 5, row, 0.1, 0.1, 0.9, 0.9] if boxes else row
-                writer.write_idx(row, mx.recordio.pack(mx.recordio.IRHeader(0, label, row, 0), picture.getvalue()))
-            writer.close()
-        return {"path_imgrec": str(path), "path_imgidx": str(index), "data_shape": (3, 2, 2)}
-
-    def images(self, rows, size, indexed=True, **options):
-        files = self.records(rows) | ({} if indexed else {"path_imgidx": "", "shuffle_chunk_size": 4})
-        return mx.io.ImageRecordIter(**files, batch_size=size, verbose=False, **options)
-
-    def boxes(self, rows, size, **options):
-        files = self.records(rows, boxes=True)
-        return mx.io.ImageDetRecordIter(**files, batch_size=size, verbose=False, shuffle_chunk_size=4, **options)
-
-    def python_images(self, rows, size, indexed=True, **options):
-        files = self.records(rows) | ({} if indexed else {"path_imgidx": None})
-        return mx.image.ImageIter(size, **files, aug_list=[mx.image.CastAug()], **options)
-
-    def arrays(self, rows, size, **options):
-        return mx.io.NDArrayIter(np.arange(rows)[:, None], np.arange(rows), size, **options)
-
-    def loader(self, rows, size, **options):
-        numbers = np.arange(rows, dtype="float32")
-        return mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(numbers[:, None], numbers), size, **options)
 
 
 @pytest.fixture(scope="module")
@@ -139,12 +79,6 @@ def test_every_row_comes_once_whatever_was_read_before(kind, files, seed):
         seen = rows_of(source, training=bool(rng.integers(2)))
         assert (sorted(seen) if options.get("shuffle") else seen) == list(range(rows))
     assert batch_count(source) in (None, -(-rows // size))
-
-
-def regression(source):
-    shape = source.provide_data[0][1] if isinstance(source, mx.io.DataIter) else (4, 1)
-    net = S.LinearRegressionOutput(S.FullyConnected(S.var("data") / 99, num_hidden=1, name="fc"), name="softmax")
-    return mt.Session(net, {"data": shape}, optimizer=mt.SGD(1e-3, momentum=0.5))
 
 
 class Seen(mx.metric.EvalMetric):
@@ -241,13 +175,69 @@ def test_prefetched_iterators_go_side_by_side(files):
         assert (last.pad, [array.asnumpy().ravel().tolist() for array in last.data]) == (0, [[4, 5, 6]] * 2)
 
 
-def test_an_iterator_that_hides_a_built_in_one_gets_one_warning(files, caplog):
-    class Wrapper(mx.io.ResizeIter):
-        pass
+class PassingOn(mx.io.DataIter):
+    """Counts on full batches, as wrappers for detection do."""
 
-    source = Wrapper(files.csv(8, 4), 2)
-    assert rows_of(source) == rows_of(source) == list(range(8))
-    assert caplog.text.count("Pass that iterator itself") == 1
+    def __init__(self, inner):
+        super().__init__(inner.batch_size)
+        self.inner, self.reset = inner, inner.reset
+
+    def next(self):
+        batch = self.inner.next()
+        return mx.io.DataBatch(batch.data, [batch.label[0].reshape(self.batch_size)], batch.pad)
+
+
+def in_a_closure(inner):
+    class Source:
+        def __iter__(self):
+            inner.reset()
+            return ((batch.data[0], batch.label[0]) for batch in inner)
+
+    return Source()
+
+
+@pytest.mark.parametrize("maker", ["csv", "libsvm", "mnist", "images"])
+@pytest.mark.parametrize(
+    "wrap",
+    [PassingOn, in_a_closure, lambda inner: Pairs(inner), lambda inner: PassingOn(mx.io.PrefetchingIter(inner))],
+    ids=["pad", "closure", "no pad", "prefetching"],
+)
+def test_a_built_in_iterator_inside_a_users_source_gives_each_row_once(wrap, maker, files, caplog):
+    source = wrap(getattr(files, maker)(11, 4))
+    for epoch in range(8):
+        if epoch == 5:
+            next(epoch_of(source))
+        assert rows_of(source, training=bool(epoch % 3)) == list(range(11))
+    assert not caplog.records
+
+
+def test_a_wrapper_that_drops_the_pad_and_needs_full_batches_is_refused(files):
+    class Careless(PassingOn):
+        def next(self):
+            batch = self.inner.next()
+            return batch.data[0], mx.nd.array(batch.label[0].asnumpy().reshape(self.batch_size))
+
+    with pytest.raises(mt.InputError, match="(?s)failed on a short last batch.*Pass `pad` on"):
+        rows_of(Careless(files.csv(11, 4)))
+
+
+def test_an_iterator_whose_options_are_unknown_is_refused(files):
+    source = files.csv(8, 4)
+    del source._mxtrain_origin
+    with pytest.raises(mt.InputError, match="Import mxtrain first"):
+        rows_of(source)
+
+
+@pytest.mark.parametrize("layout", ["NT", "TN"])
+def test_bucket_sentence_iter_gives_every_sentence(layout):
+    sentences = [[number] * (2 + number % 5) for number in range(23)]
+    source = mx.rnn.BucketSentenceIter(sentences, 4, buckets=[2, 5, 6], layout=layout)
+    whole = len(source.idx)
+    for _ in range(5):
+        words = [batch.data[0].asnumpy().take(0, layout.find("T")) for batch in epoch_of(source, training=True)]
+        assert sorted(np.concatenate(words)) == list(range(23))
+    source.reset()
+    assert len(list(source)) == whole  # It is as it was for other code.
 
 
 class Chain(mx.io.DataIter):
@@ -290,13 +280,12 @@ OWN_WRAPPERS = {
 
 @pytest.mark.parametrize("wrapper", OWN_WRAPPERS)
 @pytest.mark.parametrize("maker", ["csv", "libsvm"])
-def test_a_wrappers_first_reset_repeats_no_rows(wrapper, maker, files, caplog):
+def test_a_wrappers_first_reset_repeats_no_rows(wrapper, maker, files):
     """Each wrapper gives the rows twice. There are more of them than MXNet reads ahead."""
     source = OWN_WRAPPERS[wrapper](lambda: getattr(files, maker)(400, 4))
     for _ in range(3):
         batches = itertools.islice(epoch_of(source), 300)  # A stock `iter_next` never leaves an unread first batch.
         assert [row for batch in batches for row in numbers(batch)] == 2 * list(range(400))
-    assert caplog.text.count("Pass that iterator itself") == 1
 
 
 class Crash(Exception):
@@ -311,20 +300,6 @@ def run(source, folder=None, crash=None):
     trained, checkpoints = regression(source), folder and mt.Checkpoints(folder, every=1 if crash else 99)
     mt.fit(trained, source, epochs=4, checkpoints=checkpoints, callbacks=stop, progress=False)
     return trained
-
-
-RESUMED = ROLLING | {
-    "CSVIter": lambda files: files.csv(7, 4),
-    "ImageRecordIter": lambda files: files.images(7, 4),
-    "ResizeIter": lambda files: mx.io.ResizeIter(files.csv(9, 4), 2, reset_internal=False),
-}
-
-
-@pytest.mark.parametrize("kind", RESUMED)
-def test_an_iterator_resumes_with_the_same_bits(kind, files, tmp_path):
-    with pytest.raises(Crash):
-        run(RESUMED[kind](files), tmp_path, ("step", 5 if kind in ROLLING else 4))
-    assert_close(run(RESUMED[kind](files), tmp_path), run(RESUMED[kind](files)), 0)
 
 
 class Generated:
@@ -343,6 +318,11 @@ class Generated:
         (lambda files: files.csv(16, 4), lambda files: files.csv(17, 4), "bytes was 38 and is now 41"),
         (lambda files: files.csv(16, 4), lambda files: files.arrays(16, 4), "kind was CSVIter and is now NDArrayIter"),
         (lambda files: Generated(16, 4), lambda files: Generated(16, 8), "had 4 rows, and these have 8"),
+        (
+            lambda files: files.arrays(16, 4),
+            lambda files: mx.io.NDArrayIter(np.ones((16, 1)), np.ones(16), 4),
+            "begins",
+        ),
         (lambda files: Generated(16, 4), lambda files: Generated(4, 4), "this has only 1 batches"),
     ],
 )
@@ -351,10 +331,3 @@ def test_another_source_is_refused_in_the_middle_of_an_epoch(before, after, diff
         run(before(files), tmp_path, ("step", 3))
     with pytest.raises(mt.FormatError, match=f"batch 2 of other data: .*{difference}"):
         run(after(files), tmp_path)
-
-
-def test_resuming_an_iterator_that_shuffles_itself_warns(files, tmp_path, caplog):
-    with pytest.raises(Crash):
-        run(files.arrays(16, 4, shuffle=True), tmp_path, ("step", 3))
-    assert run(files.arrays(16, 4, shuffle=True), tmp_path).updates == 16
-    assert "some rows may come twice" in caplog.text

@@ -20,7 +20,9 @@ def images():
     return mx.io.ImageRecordIter(**files, data_shape=(3, 128, 128), batch_size=50, verbose=False)
 
 for _ in range(5):
-    images()  # Freed while its thread is on the way to the damaged record
+    reading = images()
+    time.sleep(0.002)
+    del reading  # Its thread is on the way to the damaged record.
 print("freed")
 
 inherited = images()

@@ -7,6 +7,8 @@ import pytest
 import worker
 from nets import assert_close
 
+import mxtrain as mt
+
 
 @pytest.fixture
 def launch(python):
@@ -14,13 +16,15 @@ def launch(python):
 
 
 def test_two_workers_equal_one_process(launch, tmp_path):
-    done = launch("dataset,iterators,states")
+    done = launch("dataset,iterators,states,carried")
     assert done.returncode == 0, done.stderr
     worker.check_against_one_process(tmp_path, "dataset")
     worker.check_against_one_process(tmp_path, "iterators")
     with np.load(tmp_path / "states0.npz") as first, np.load(tmp_path / "states1.npz") as second:
         assert_close(first, second, 0)
         assert first["bn_moving_mean"].all()
+    with pytest.raises(mt.FormatError, match="carried states of 2 workers, and this job has 1"):
+        mt.Checkpoints(tmp_path / "carried", every=1).restore(worker.carrying())
 
 
 def test_a_job_that_lost_a_worker_ends_and_resumes(launch, tmp_path):

@@ -1,6 +1,7 @@
 """Users' subclasses of EvalMetric, alone and across workers."""
 
 import collections
+import functools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -186,16 +187,33 @@ def on_two_workers(make, shares):
         return model, list(pool.map(work, range(2)))
 
 
-SUMMED = [Lists, Arrays, mt.Accuracy, mx.metric.F1, mx.metric.MCC, lambda: mx.metric.Perplexity(None)]
-SUMMED += [lambda: mx.metric.np(lambda label, pred: pred[:, 0].mean())]
-UNSUMMED = [Counters, Records, Unnamed, Appending, mx.metric.PCC, lambda: mx.metric.F1(average="micro")]
+class Merging(Records):
+    def merge(self, other):
+        for label, found in other.found.items():
+            self.found[label] += found
 
 
-@pytest.mark.parametrize("first", [2, 4])
-@pytest.mark.parametrize("make", SUMMED + UNSUMMED)
-def test_across_workers_a_metric_is_summed_or_said_to_be_one_workers(make, first, caplog):
+class Correlation(mx.metric.PearsonCorrelation):
+    def update_dict(self, label, pred):
+        self.update(list(label.values()), [output[:, 1] for output in pred.values()])
+
+
+JOINED = [Lists, Arrays, mt.Accuracy, mx.metric.F1, mx.metric.MCC, lambda: mx.metric.Perplexity(None), Merging]
+JOINED += [lambda: mx.metric.np(lambda label, pred: pred[:, 0].mean()), mx.metric.PCC]
+JOINED += [functools.partial(kind, average="micro") for kind in (mx.metric.F1, mx.metric.MCC, Correlation)]
+
+
+@pytest.mark.parametrize("first", [0, 1, 4])
+@pytest.mark.parametrize("make", JOINED)
+def test_across_workers_a_metric_is_the_whole_jobs(make, first):
     data = batches(4, classes=2)
     model, results = on_two_workers(make, [data[:first], data[first:]])
-    alone = model.evaluate(data if make in SUMMED else data[:first], make())
-    assert results == [pytest.approx(alone, nan_ok=True)] * 2
-    assert caplog.text.count("is one worker's") == (make in UNSUMMED)
+    assert results == [pytest.approx(model.evaluate(data, make()), nan_ok=True)] * 2
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("make", [Counters, Records, Unnamed, Appending])
+def test_a_metric_that_cannot_be_joined_is_refused(make, first):
+    data = batches(4, classes=2)
+    with pytest.raises(mt.InputError, match=r"can't be added up over the workers.*merge\(self, other\)"):
+        on_two_workers(make, [data[:first], data[first:]])

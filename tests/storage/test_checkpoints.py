@@ -1,3 +1,5 @@
+import decimal
+import random
 import shutil
 import signal
 import time
@@ -6,12 +8,14 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 import pytest
+import released
 import resumable
 from nets import S, assert_close, batch, batches, mlp, session, values
 
 import mxtrain as mt
 
 FIXTURE = Path(__file__).with_name("checkpoint-v1")
+RELEASED = Path(__file__).with_name("released")
 
 
 class Crash(Exception):
@@ -354,3 +358,102 @@ def test_a_version_1_checkpoint_opens_whole(tmp_path):
         assert_close({name: trained.params[name] for name in stable}, {name: end[name] for name in stable}, 0.02)
         np.testing.assert_array_equal(scores(history)[0], end["history"][0])
         np.testing.assert_allclose(scores(history)[1:, :2], end["history"][1:, :2], atol=1e-3)
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.iterdir()))
+def test_each_releases_checkpoints_resume_whole(release, tmp_path, caplog):
+    """Never regenerate a fixture. For a new format, add one with tests/support/released.py."""
+    shutil.copytree(RELEASED / release, tmp_path, dirs_exist_ok=True)
+    with caplog.at_level("INFO"), np.load(tmp_path / "end.npz") as end:
+        resumed = released.fit(tmp_path) | (released.own_loop(tmp_path) if "pair_weight" in end else {})
+        assert_close(resumed, end)
+        assert [record.levelname for record in caplog.records if "Resuming" in record.message] == ["INFO"] * (
+            len(end) - 2
+        )
+    assert "WARNING" not in caplog.text
+
+
+class Averaging(mx.optimizer.SGD):
+    """Keeps state in itself: arrays by parameter, a list, a generator and a word."""
+
+    def __init__(self, factors=(1.0, 0.5)):
+        super().__init__(learning_rate=0.1)
+        self.averages, self.norms, self.rng, self.phase = {}, [], np.random.default_rng(0), "first"
+        self.factors = list(factors)
+
+    def update(self, index, weight, grad, state):
+        self.averages[index] = 0.5 * self.averages.get(index, 0) + grad.tile((1,))
+        self.norms.append(grad.norm().asscalar())
+        factor = self.rng.random() * self.factors[self.phase == "later"] / np.mean(self.norms)
+        self.phase = "later"
+        super().update(index, weight, self.averages[index] * float(factor), state)
+
+    def update_multi_precision(self, index, weight, grad, state):
+        for row in zip(index, weight, grad, state):
+            self.update(*row)
+
+
+def test_an_optimizers_own_attributes_come_back_and_its_settings_are_the_codes(tmp_path):
+    def run(optimizer, folder=None, callbacks=()):
+        def lower(event):
+            if event.updates == 2:
+                optimizer.set_learning_rate(0.05)
+
+        trained = session(mlp(hidden=20), optimizer=optimizer)
+        checkpoints = folder and mt.Checkpoints(folder, every=2)
+        mt.fit(trained, batches(4), epochs=2, checkpoints=checkpoints, callbacks=[lower, *callbacks], progress=False)
+        return trained
+
+    with pytest.raises(Crash):
+        run(Averaging(), tmp_path, crash_at(5))
+    assert_close(run(Averaging(), tmp_path), run(Averaging()), 0)
+    assert run(Averaging(factors=(3, 2)), tmp_path).updater.optimizer.factors == [3, 2]
+
+
+def test_an_optimizer_that_could_not_come_back_is_refused_after_the_first_update(tmp_path):
+    class Counting(Averaging):
+        def update(self, *arguments):
+            self.calls = getattr(self, "calls", decimal.Decimal()) + 1
+
+    trained = session(optimizer=Counting())
+    with pytest.raises(mt.InputError, match="can't hold what Counting keeps in calls"):
+        mt.fit(trained, batches(4), epochs=1, checkpoints=mt.Checkpoints(tmp_path, every=99), progress=False)
+    assert trained.updates == 1
+
+
+@pytest.mark.parametrize("seen_first", [True, False])
+@pytest.mark.parametrize("make", [Averaging, lambda: mx.optimizer.LBSGD(batch_scale=3, momentum=0.5)])
+def test_a_trainers_optimizer_and_its_added_gradients_come_back(make, seen_first, tmp_path):
+    def pair():
+        block = mx.gluon.nn.Dense(20, in_units=5, weight_initializer="ones")
+        block.initialize()
+        block.collect_params().setattr("grad_req", "add")
+        return block, mx.gluon.Trainer(block.collect_params(), make())
+
+    def train(block, trainer, numbers):
+        for number in numbers:
+            with mx.autograd.record():
+                loss = block(mx.nd.array(batch(seed=number)[0])) ** 2
+            loss.backward()
+            if number % 2:
+                trainer.step(80)
+                block.collect_params().zero_grad()
+        return block.weight.data().asnumpy()
+
+    first, second, checkpoints = pair(), pair(), mt.Checkpoints(tmp_path, every=1)
+    if seen_first:
+        checkpoints.restore(first)
+    train(*first, range(9))
+    checkpoints.save(first)
+    checkpoints.restore(second)
+    np.testing.assert_array_equal(train(*second, range(9, 16)), train(*first, range(9, 16)))
+
+
+def test_a_loop_of_your_own_gets_the_global_generators_back(tmp_path):
+    def draws():
+        return np.random.rand(), random.random(), mx.nd.random.uniform().asscalar()
+
+    mt.Checkpoints(tmp_path, every=1).save(session())
+    expected = draws()
+    mt.Checkpoints(tmp_path, every=1).restore(session())
+    assert draws() == expected

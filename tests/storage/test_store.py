@@ -123,9 +123,9 @@ def test_all_damaged_stops(store):
 
 
 def test_a_newer_format_is_refused_and_never_replaced_or_pruned(store):
-    (save(store, 1, 2) / "manifest.json").write_text('{"format": "mxtrain-checkpoint", "version": 2}')
+    (save(store, 1, 2) / "manifest.json").write_text('{"format": "mxtrain-checkpoint", "version": 3}')
     for call in store.newest, lambda: save(store, 2):
-        with pytest.raises(mt.FormatError, match="version 2.*version 1"):
+        with pytest.raises(mt.FormatError, match="version 3.*version 2"):
             call()
     save(store, 3)
     store.prune(1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 import pytest
-from nets import assert_close, batch, mlp, session, values
+from nets import S, assert_close, batch, mlp, session, values
 
 import mxtrain as mt
 
@@ -44,6 +44,30 @@ def run(kind, kvstore=None, folder=None, fatal=0, fate="SIGKILL"):
     )
 
 
+def carrying(kvstore=None):
+    state = S.tanh(S.var("h") + S.FullyConnected(S.var("data"), num_hidden=3, name="fc"), name="next")
+    return session(S.SoftmaxOutput(state, name="softmax"), states={"h": "next"}, kvstore=kvstore, backend=BACKEND)
+
+
+def carry(folder=None, stop=None):
+    """Each worker has its own shuffled rows, carried states and global generators. Returns its weights and states."""
+    rank = session(kvstore="dist_sync", backend=BACKEND).cluster.rank
+    np.random.seed(rank + 10 * (folder is not None and stop is None))
+    trained = carrying("dist_sync")
+    data = mx.io.NDArrayIter(*batch(16 - 4 * rank, seed=rank), 4, shuffle=True)
+    checkpoints = folder and mt.Checkpoints(folder, every=99)
+    metrics = [mx.metric.PCC()]
+    history = mt.fit(
+        trained, data, epochs=3, metrics=metrics, checkpoints=checkpoints, callbacks=lambda event: event.updates == stop
+    )
+    return values(trained) | trained.states | {"pcc": np.array(history["pcc"])}
+
+
+def check_that_each_worker_resumes():
+    carry("carried", stop=6)
+    assert_close(carry("carried"), carry(), 0)
+
+
 def check_against_one_process(folder, kind):
     trained, history = run(kind)
     for rank in range(2):
@@ -55,6 +79,9 @@ def check_against_one_process(folder, kind):
 
 if __name__ == "__main__":
     for kind in sys.argv[1].split(","):
+        if kind == "carried":
+            check_that_each_worker_resumes()
+            continue
         trained, history = run(kind, "dist_sync", *sys.argv[2:])
         mt.save_params(trained, f"{kind}{trained.cluster.rank}.npz")
         epochs = [epoch.scores | {"samples": epoch.samples} for epoch in history]

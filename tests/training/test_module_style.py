@@ -1,8 +1,13 @@
 """What users of Module pass to `fit`: MXNet's callbacks and monitor, and metrics of their own."""
 
 import collections
+import decimal
+import fractions
+import itertools
 import logging
 import re
+import threading
+import types
 
 import mxnet as mx
 import numpy as np
@@ -80,7 +85,7 @@ class Unusual(mx.metric.EvalMetric):
 
     def reset(self):
         self.by_class, self.pairs = collections.defaultdict(list), collections.Counter()
-        self.notes = []
+        self.foreign = types.SimpleNamespace(rows=0)
         self.outputs, self.recent, self.classes = [], collections.deque(maxlen=5), set()
         self.on_device, self.lazy, self.tallies = mx.nd.zeros(3), None, {"all": Tally()}
 
@@ -90,7 +95,7 @@ class Unusual(mx.metric.EvalMetric):
             self.by_class[int(truth)].append(row[truth])
             self.pairs[int(truth), int(row.argmax())] += 1
             self.classes.add(float(row[0]))
-        self.notes.append(object())
+        self.foreign.rows += len(label)
         self.outputs.append(np.tile(pred, 9))
         self.recent.append(float(pred.sum(0)[0]))
         self.on_device += preds[0].sum(0).as_in_context(mx.cpu())
@@ -100,6 +105,7 @@ class Unusual(mx.metric.EvalMetric):
     def get(self):
         scores = [np.concatenate(self.outputs).std(), np.mean(self.by_class[1]), self.pairs[0, 0], len(self.classes)]
         scores += [sum(self.recent), self.on_device[0].asscalar(), self.lazy[0, 0], self.tallies["all"].total]
+        scores += [self.foreign.rows]
         return [f"unusual{index}" for index in range(len(scores))], scores
 
 
@@ -110,4 +116,28 @@ def test_a_users_metric_resumes_however_it_keeps_its_counts(tmp_path, caplog):
 
     run(callbacks=lambda event: event.updates == 4)
     assert run()[0].scores == fit(session(), epochs=1, metrics=Unusual())[0].scores
-    assert re.findall(r"can't hold (\S+),", caplog.text) == ["Unusual.notes"]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("start", "add"),
+    [
+        (decimal.Decimal, lambda total: total + 1),
+        (fractions.Fraction, lambda total: total + 1),
+        (itertools.count, lambda total: (next(total), total)[1]),
+        (list, lambda total: [*total, Tally()]),
+    ],
+)
+def test_totals_that_could_not_come_back_are_refused_after_the_first_step(start, add, tmp_path):
+    class Odd(mx.metric.Accuracy):
+        def reset(self):
+            super().reset()
+            self.total, self.lock, self.setting = start(), threading.Lock(), decimal.Decimal(3)
+
+        def update(self, labels, preds):
+            self.total = add(self.total)
+
+    trained = session()
+    with pytest.raises(mt.InputError, match=r"can't hold what Odd keeps in total(\[0\])?, so"):
+        fit(trained, epochs=1, metrics=Odd(), checkpoints=mt.Checkpoints(tmp_path, every=100))
+    assert trained.updates == 1

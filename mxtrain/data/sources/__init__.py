@@ -10,13 +10,14 @@ from typing import cast
 import mxnet as mx
 
 from mxtrain.arrays import is_array
-from mxtrain.data import Dataset
+from mxtrain.data.dataset import Dataset
 from mxtrain.data.sources.base import Batches, Source
 from mxtrain.data.sources.builtin import BuiltIn
-from mxtrain.data.sources.python import Indexed, Loader, Other
+from mxtrain.data.sources.other import Other
+from mxtrain.data.sources.python import Indexed, Loader
+from mxtrain.data.sources.steady import Steady
 from mxtrain.data.sources.wrappers import Prefetching, Resized
 from mxtrain.errors import InputError
-from mxtrain.runtime.iterators import origin
 
 
 def check_source(source: object) -> None:
@@ -41,8 +42,8 @@ def adapt(source: object) -> Source:
         return Prefetching(source, [adapt(inner) for inner in source.iters])
     if isinstance(source, mx.io.ResizeIter) and as_shipped:
         return Resized(source, adapt(source.data_iter))
-    if isinstance(source, mx.io.MXDataIter) and (made := origin(source)):
-        return BuiltIn(source, *made)
+    if isinstance(source, mx.io.MXDataIter):
+        return BuiltIn(source.wrapped if isinstance(source, Steady) else source)
     rolls_over = getattr(source, "last_batch_handle", None) == "roll_over"
     if isinstance(source, mx.io.NDArrayIter | mx.image.ImageIter) and (as_shipped or rolls_over):
         return Indexed(source)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import abc
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import mxnet as mx
-import numpy as np
 
 from mxtrain.runtime.modes import plain
 
 Batches: TypeAlias = Generator[object, None, None]
-State: TypeAlias = Mapping[str, np.ndarray]
+State: TypeAlias = Mapping[str, Any]  # Values that `Codec` can write
+
+
+class OtherDataError(Exception):
+    """A saved state is that of other data. The message says how they differ."""
 
 
 class Source(abc.ABC):
-    """An adapter is made for one call. What must last from call to call is kept on the user's own object."""
+    """An adapter is made for one call or one `fit`. What must last longer is kept on the user's own object."""
 
     @abc.abstractmethod
     def batches(self, training: bool) -> Batches:
@@ -32,16 +35,35 @@ class Source(abc.ABC):
         return None
 
     @property
-    def shuffles_itself(self) -> bool:
-        """Whether the order depends on state that a checkpoint can't hold."""
+    def repeats_values(self) -> bool:
+        """Whether a pass that is read again has the same values. Augmentation in threads or processes doesn't."""
+        return True
+
+    @property
+    def draws_in_mid_pass(self) -> bool:
+        """Whether it may choose its next rows with the global generators, in the thread that reads it."""
         return False
 
+    def rehearse(self) -> None:  # noqa: B027  MXNet's own sources are known to resume.
+        """Raise InputError unless `load_state` can make a pass come again."""
+
+    def settle(self) -> None:  # noqa: B027  Most sources don't read ahead.
+        """Wait for the batch that is being read ahead, which may draw from the global generators."""
+
     def state(self) -> State:
-        """What one epoch of training leaves for the next."""
+        """What decides the next pass of training, besides the global generators."""
         return {}
 
     def load_state(self, state: State) -> None:  # noqa: B027  Most sources have none.
-        """Go back to a `state()`."""
+        """Go back to a `state()`, or raise OtherDataError."""
+
+
+def named(batch: object, source: object) -> object:
+    """Give a DataBatch that has no names those of its iterator."""
+    if isinstance(batch, mx.io.DataBatch):
+        batch.provide_data = batch.provide_data or getattr(source, "provide_data", None)
+        batch.provide_label = batch.provide_label or getattr(source, "provide_label", None)
+    return batch
 
 
 def arrays_of(batch: mx.io.DataBatch) -> list[mx.nd.NDArray]:

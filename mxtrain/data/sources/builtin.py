@@ -11,19 +11,21 @@ Their `pad` and `reset` can't be taken as they are:
 
 So the rows are counted in an iterator's first pass, and followed from there. One that was left in mid-pass, or that
 others have used, is at an unknown row. Another is then opened with the same options, and read in its place.
+A shuffling one is opened for each pass of training, with that pass's own seed, since its generator can't be saved.
 """
 
 from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Mapping
 
 import attrs
 import mxnet as mx
 
-from mxtrain.data.sources.base import Batches, RowQueue, Source, arrays_of, as_batch
+from mxtrain.data.sources.base import Batches, RowQueue, Source, State, arrays_of, as_batch
 from mxtrain.errors import InputError
-from mxtrain.runtime.iterators import mark, marked
+from mxtrain.runtime.iterators import mark, marked, origin
 from mxtrain.runtime.private import kept
 
 _FILES = ("data_csv", "data_libsvm", "image", "path_imgrec")
@@ -36,7 +38,7 @@ class _Record:
 
     rows: int | None = None
     substitute: mx.io.MXDataIter | None = None
-    opened: int = 0
+    passes: int = 0  # Of training, begun so far
     tail: list[mx.nd.NDArray] | None = None  # The rows that MNISTIter drops
 
 
@@ -53,7 +55,13 @@ def _flag(options: dict[str, object], name: str, default: bool) -> bool:
 
 
 class BuiltIn(Source):
-    def __init__(self, iterator: mx.io.MXDataIter, name: str, options: dict[str, object]) -> None:
+    def __init__(self, iterator: mx.io.MXDataIter) -> None:
+        if (made := origin(iterator)) is None:
+            raise InputError(
+                "This iterator was made before mxtrain was imported, so the rows that it skips or repeats can't be "
+                "put right. Import mxtrain first."
+            )
+        name, options = made
         self._iterator, self._name, self._options = iterator, name, options
         self._size: int = iterator.batch_size
         self._record = kept(iterator, _Record)
@@ -62,9 +70,19 @@ class BuiltIn(Source):
         self._usable = asked == self._rounds
 
     @property
-    def shuffles_itself(self) -> bool:
+    def _reshuffles(self) -> bool:
         """MNISTIter shuffles once, by its seed, and the text formats not at all."""
         return self._name.startswith("Image") and _flag(self._options, "shuffle", False)
+
+    @property
+    def repeats_values(self) -> bool:
+        return not self._name.startswith("Image")
+
+    def state(self) -> State:
+        return {"passes": self._record.passes}
+
+    def load_state(self, state: State) -> None:
+        self._record.passes = state.get("passes", 0)
 
     def describe(self) -> dict[str, object]:
         paths = [str(self._options[key]) for key in _FILES if key in self._options]
@@ -81,7 +99,8 @@ class BuiltIn(Source):
         return None if self._record.rows is None else -(-self._record.rows // self._size)
 
     def batches(self, training: bool) -> Batches:
-        iterator, last = self._at_start()
+        iterator, last = self._shuffled_anew() if training and self._reshuffles else self._at_start()
+        self._record.passes += training
         queue, ahead = last.ahead if last else RowQueue(), RowQueue()
         rows = len(queue)
         for batch in iterator:
@@ -110,13 +129,21 @@ class BuiltIn(Source):
             if iterator is not None and isinstance(last := marked(iterator), _PassEnded):
                 iterator.reset()
                 return iterator, last
-        record.substitute = None  # Frees its buffers first.
-        changes: dict[str, object] = {"round_batch": self._rounds}
-        if self.shuffles_itself:  # A run of short passes must not see the same rows each time.
-            changes["seed"] = int(str(self._options.get("seed", 0))) + record.opened
-        record.substitute = self._open(changes)
-        record.opened += 1
-        return record.substitute, None
+        return self._substitute({}), None
+
+    def _shuffled_anew(self) -> tuple[mx.io.MXDataIter, None]:
+        """An iterator whose order depends only on the options and the number of the pass."""
+        passes = self._record.passes
+        # One that has computed its mean image has shuffled once more than one that has found the file.
+        if not passes and self._usable and self._iterator.first_batch is not None and "mean_img" not in self._options:
+            return self._iterator, None
+        seeds = {name: int(str(self._options.get(name, 0))) + passes for name in ("seed", "shuffle_chunk_seed")}
+        return self._substitute(seeds), None
+
+    def _substitute(self, changes: Mapping[str, object]) -> mx.io.MXDataIter:
+        self._record.substitute = None  # Frees its buffers first.
+        self._record.substitute = self._open({"round_batch": self._rounds, **changes})
+        return self._record.substitute
 
     def _open(self, changes: dict[str, object]) -> mx.io.MXDataIter:
         try:

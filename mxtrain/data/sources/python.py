@@ -1,29 +1,20 @@
-"""Sources that are written in Python: NDArrayIter, ImageIter, DataLoader, and any other iterable."""
+"""MXNet's sources that are written in Python: NDArrayIter, ImageIter and DataLoader."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import logging
-from collections.abc import Iterable, Sized
 
 import attrs
 import mxnet as mx
 import numpy as np
 
-from mxtrain.data.sources.base import Batches, RowQueue, Source, State, arrays_of, as_batch
-from mxtrain.runtime.iterators import describe_loader, keeping_last_batch, rolled_over, skip_first_reset, wrapped_by
+from mxtrain.data.sources.base import Batches, RowQueue, Source, State, arrays_of, as_batch, named
+from mxtrain.data.sources.memory import Memory
+from mxtrain.data.sources.other import Other
+from mxtrain.runtime import iterators
+from mxtrain.runtime.iterators import describe_loader, keeping_last_batch, rolled_over
 from mxtrain.runtime.private import kept
-
-logger = logging.getLogger(__name__)
-
-
-def _named(batch: object, source: object) -> object:
-    """Give a DataBatch that has no names those of its iterator."""
-    if isinstance(batch, mx.io.DataBatch):
-        batch.provide_data = batch.provide_data or getattr(source, "provide_data", None)
-        batch.provide_label = batch.provide_label or getattr(source, "provide_label", None)
-    return batch
 
 
 @attrs.define
@@ -40,11 +31,11 @@ class Indexed(Source):
         self._iterator = iterator
         self._rows = iterator.num_data if isinstance(iterator, mx.io.NDArrayIter) else iterator.num_image
         self._carried = kept(iterator, _Carried)
+        self._memory = Memory(iterator)  # Each shuffle starts from the order before.
 
     @property
-    def shuffles_itself(self) -> bool:
-        """Each shuffle starts from the order before."""
-        return bool(self._iterator.shuffle)
+    def repeats_values(self) -> bool:
+        return isinstance(self._iterator, mx.io.NDArrayIter)
 
     def describe(self) -> dict[str, object]:
         iterator = self._iterator
@@ -52,7 +43,7 @@ class Indexed(Source):
             "kind": type(iterator).__name__,
             "rows": self._rows,
             "batch_size": iterator.batch_size,
-            "shuffle": self.shuffles_itself,
+            "shuffle": bool(iterator.shuffle),
             "last_batch_handle": iterator.last_batch_handle,
         }
 
@@ -69,7 +60,7 @@ class Indexed(Source):
             self._iterator.reset()  # It shuffles.
         reader = self._reader()
         if not (training and self._iterator.last_batch_handle == "roll_over"):
-            yield from (_named(batch, reader) for batch in reader)
+            yield from (named(batch, reader) for batch in reader)
             return
         queue, size = RowQueue(), reader.batch_size
         if self._carried.arrays:
@@ -94,16 +85,32 @@ class Indexed(Source):
         return reader
 
     def state(self) -> State:
-        return {str(index): array.asnumpy() for index, array in enumerate(self._carried.arrays)}
+        carried = {str(index): array.asnumpy() for index, array in enumerate(self._carried.arrays)}
+        return carried | ({"memory": self._memory.state()} if self._iterator.shuffle else {})
 
     def load_state(self, state: State) -> None:
-        arrays = [state[str(index)] for index in range(len(state))]
+        if "memory" in state:
+            self._memory.load_state(state["memory"])
+        arrays = [state[str(index)] for index in range(sum(map(str.isdecimal, state)))]
         self._carried.arrays = [mx.nd.array(array, dtype=array.dtype) for array in arrays]
 
 
 class Loader(Source):
     def __init__(self, loader: mx.gluon.data.DataLoader) -> None:
         self._loader = loader
+        self._sampler = None if iterators.has_stock_sampler(loader) else Other(iterators.sampler_of(loader))
+
+    @property
+    def repeats_values(self) -> bool:
+        return False
+
+    @property
+    def draws_in_mid_pass(self) -> bool:
+        return self._sampler is not None and not iterators.loads_in_threads(self._loader)
+
+    def rehearse(self) -> None:
+        if self._sampler:
+            self._sampler.rehearse()
 
     def describe(self) -> dict[str, object]:
         return {"kind": "DataLoader", **describe_loader(self._loader)}
@@ -118,74 +125,17 @@ class Loader(Source):
         return None  # A sampler need not have a length.
 
     def batches(self, training: bool) -> Batches:
-        with self._as_needed(training):
+        with iterators.without_reloading(self._loader) if training else self._as_needed(training):
             yield from self._loader
 
     def state(self) -> State:
+        if self._sampler:
+            return self._sampler.state()
         indices = rolled_over(self._loader)
         return {"indices": np.array(indices, np.int64)} if indices else {}
 
     def load_state(self, state: State) -> None:
-        if (indices := rolled_over(self._loader)) is not None:
-            indices[:] = state["indices"].tolist() if state else []
-
-
-@attrs.define
-class _Warned:
-    done: bool = False
-
-
-class Other(Source):
-    """Any iterable. It is reset before each pass if it can be, and its batches' `pad` is believed."""
-
-    def __init__(self, source: Iterable[object]) -> None:
-        self._source = source
-
-    @property
-    def shuffles_itself(self) -> bool:
-        return isinstance(self._source, mx.rnn.BucketSentenceIter) or getattr(self._source, "shuffle", None) is True
-
-    def describe(self) -> dict[str, object]:
-        size = getattr(self._source, "batch_size", None)
-        return {"kind": "iterable", "batches": self.count(True), "batch_size": size if isinstance(size, int) else None}
-
-    def count(self, training: bool) -> int | None:
-        return len(self._source) if isinstance(self._source, Sized) else None
-
-    def batches(self, training: bool) -> Batches:
-        source = self._source
-        wrapped = wrapped_by(source)
-        for iterator in wrapped:
-            skip_first_reset(iterator)
-        if (loss := _rows_at_risk(source, bool(wrapped))) and not kept(source, _Warned).done:
-            kept(source, _Warned).done = True
-            logger.warning("%s", loss)
-        unread = isinstance(source, mx.io.MXDataIter) and source.first_batch is not None
-        if not unread and callable(reset := getattr(source, "reset", None)):
-            reset()
-        rolls = getattr(source, "last_batch_handle", None) == "roll_over"
-        for batch in source:
-            if rolls and isinstance(batch, mx.io.DataBatch):
-                batch.pad = 0  # It counts real rows, left over from the epoch before.
-            yield _named(batch, source)
-
-
-def _rows_at_risk(iterator: object, wraps: bool) -> str | None:
-    """Why this iterator may not give each row once, and what to do about it."""
-    name = type(iterator).__name__
-    if isinstance(iterator, mx.io.MXDataIter):
-        return (
-            "This iterator was made before mxtrain was imported, so the rows that it skips or repeats can't be put "
-            "right. Import mxtrain first."
-        )
-    if isinstance(iterator, mx.rnn.BucketSentenceIter):
-        dropped = sum(len(bucket) % iterator.batch_size for bucket in iterator.data)
-        remedy = "To keep them, use Dataset.from_list(sentences).batch_by_length(...)."
-        return f"{name} leaves out {dropped} sentences, which fill no whole batch. {remedy}" if dropped else None
-    if wraps:
-        return (
-            f"{name} wraps one of MXNet's C++ iterators, which may skip or repeat rows after a padded batch or a reset "
-            "in mid-pass. Pass that iterator itself. Or choose a batch size that divides the number of rows, read "
-            "whole passes, and put no PrefetchingIter inside the wrapper."
-        )
-    return None
+        if self._sampler and "indices" not in state:
+            self._sampler.load_state(state)
+        elif (indices := rolled_over(self._loader)) is not None:
+            indices[:] = state["indices"].tolist() if "indices" in state else []

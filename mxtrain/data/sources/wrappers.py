@@ -14,18 +14,20 @@ import numpy as np
 from mxtrain.data.sources.base import Batches, Source, State
 from mxtrain.errors import InputError
 from mxtrain.keys import prefixed, under
+from mxtrain.runtime.modes import random_state, set_random_state
 from mxtrain.runtime.private import kept
 
 _PATIENCE = 60  # Seconds that a pass which is given up waits for the batch under way
 
 
-def _one_ahead(batches: Batches) -> Batches:
-    """The same batches, each read in a thread while the one before is in use."""
+def _one_ahead(batches: Batches, under_way: list[futures.Future[object]]) -> Batches:
+    """The same batches, each read in a thread while the one before is in use. `under_way` holds that read."""
     pool = futures.ThreadPoolExecutor(1, thread_name_prefix="mxtrain-prefetch")
     pending = pool.submit(next, batches, None)
     try:
         while (batch := pending.result()) is not None:
             pending = pool.submit(next, batches, None)
+            under_way[:] = [pending]
             yield batch
     except GeneratorExit:
         futures.wait([pending], _PATIENCE)  # So that the next pass doesn't read the iterator at the same time
@@ -37,10 +39,23 @@ def _one_ahead(batches: Batches) -> Batches:
 class Prefetching(Source):
     def __init__(self, iterator: mx.io.PrefetchingIter, parts: Sequence[Source]) -> None:
         self._iterator, self._parts = iterator, parts
+        self._under_way: list[list[futures.Future[object]]] = [[] for _ in parts]
 
     @property
-    def shuffles_itself(self) -> bool:
-        return any(part.shuffles_itself for part in self._parts)
+    def repeats_values(self) -> bool:
+        return all(part.repeats_values for part in self._parts)
+
+    def rehearse(self) -> None:
+        self.settle()
+        for part in self._parts:
+            part.rehearse()
+
+    def settle(self) -> None:
+        for ready in self._iterator.data_ready:  # Its own threads are then idle, each holding a batch.
+            ready.wait()
+        for part, reads in zip(self._parts, self._under_way, strict=True):
+            futures.wait(reads, _PATIENCE)
+            part.settle()
 
     def describe(self) -> dict[str, object]:
         described = [part.describe() for part in self._parts]
@@ -50,9 +65,8 @@ class Prefetching(Source):
         return self._parts[0].count(training)
 
     def batches(self, training: bool) -> Batches:
-        for ready in self._iterator.data_ready:  # Wait until its own threads are idle, each holding a batch.
-            ready.wait()
-        passes = [_one_ahead(part.batches(training)) for part in self._parts]
+        self.settle()
+        passes = [_one_ahead(part.batches(training), reads) for part, reads in zip(self._parts, self._under_way)]
         with contextlib.ExitStack() as stack:
             for batches in passes:
                 stack.callback(batches.close)
@@ -72,10 +86,12 @@ class Prefetching(Source):
         return mx.io.DataBatch(data, labels, pads[0] - cuts[0], None, getattr(group[0], "bucket_key", None), *names)
 
     def state(self) -> State:
+        self.settle()
         states = [prefixed(f"{index}/", part.state()) for index, part in enumerate(self._parts)]
         return {key: value for state in states for key, value in state.items()}
 
     def load_state(self, state: State) -> None:
+        self.settle()
         for index, part in enumerate(self._parts):
             part.load_state(under(f"{index}/", state))
 
@@ -86,7 +102,7 @@ class _InnerPass:
 
     batches: Batches | None = None
     taken: int = 0
-    state_at_start: State = attrs.field(factory=dict)
+    start: State = attrs.field(factory=dict)  # The iterator's state and the global generators when the pass began
 
 
 class Resized(Source):
@@ -97,8 +113,19 @@ class Resized(Source):
         self._lasting = kept(iterator, _InnerPass)
 
     @property
-    def shuffles_itself(self) -> bool:
-        return self._inner.shuffles_itself
+    def repeats_values(self) -> bool:
+        return self._inner.repeats_values
+
+    @property
+    def draws_in_mid_pass(self) -> bool:
+        return True  # Each inner pass may shuffle.
+
+    def rehearse(self) -> None:
+        if self._lasting.batches is None:  # It would disturb a pass that is under way.
+            self._inner.rehearse()
+
+    def settle(self) -> None:
+        self._inner.settle()
 
     def describe(self) -> dict[str, object]:
         return self._inner.describe() | {"size": self._iterator.size, "reset_internal": self._iterator.reset_internal}
@@ -123,18 +150,29 @@ class Resized(Source):
 
     def _next(self, current: _InnerPass, training: bool) -> object:
         if current.batches is None:
-            current.state_at_start = self._inner.state()
             current.batches = self._inner.batches(training)
-            for _ in range(current.taken):  # After `load_state`
-                next(current.batches, None)
+            if current.taken:
+                self._catch_up(current.batches)
+            elif current is self._lasting:
+                current.start = prefixed("inner/", self._inner.state()) | {"random": random_state()}
         current.taken += 1
         return next(current.batches, None)
 
+    def _catch_up(self, batches: Batches) -> None:
+        """After `load_state`, read the inner pass again as far as an earlier epoch had come."""
+        now = random_state()
+        set_random_state(self._lasting.start.get("random", now))
+        for _ in range(self._lasting.taken):
+            next(batches, None)
+        self._inner.settle()
+        set_random_state(now)
+
     def state(self) -> State:
         lasting = self._lasting
-        inner = self._inner.state() if lasting.batches is None else lasting.state_at_start
-        return prefixed("inner/", inner) | {"taken": np.array([lasting.taken])}
+        start = lasting.start if lasting.taken else prefixed("inner/", self._inner.state())
+        return {**start, "taken": np.array([lasting.taken])}
 
     def load_state(self, state: State) -> None:
-        self._lasting.batches, self._lasting.taken = None, int(state["taken"][0]) if state else 0
         self._inner.load_state(under("inner/", state))
+        lasting = self._lasting
+        lasting.batches, lasting.start, lasting.taken = None, state, int(state["taken"][0]) if state else 0

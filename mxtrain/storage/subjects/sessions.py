@@ -22,10 +22,10 @@ from mxtrain.session.session import Session
 from mxtrain.storage.manifest import Saved
 from mxtrain.storage.subjects.base import Contents, Frozen, Subject, another_model, another_optimizer
 from mxtrain.storage.subjects.trainers import fits, value_for
+from mxtrain.storage.workers import CARRIED
 
 logger = logging.getLogger(__name__)
 
-_CARRIED = "carried:"  # Marks the states that go from batch to batch, among the optimizer's arrays.
 _TELLING = ("act_type", "pool_type", "kernel", "stride", "mode", "op_type")  # Options that make another model
 
 
@@ -58,7 +58,7 @@ class SessionSubject(Subject):
     def dump(self, frozen_at_start: Frozen) -> Contents:
         session = self._session
         arrays, optimizer = session.updater.state() if session.has_optimizer else ({}, None)
-        arrays |= {_CARRIED + name: as_ndarray(value) for name, value in session.states.items()}
+        arrays |= {CARRIED + name: as_ndarray(value) for name, value in session.states.items()}
         state = {
             "layers": self._layers(),
             "paths": self._paths(),
@@ -84,7 +84,7 @@ class SessionSubject(Subject):
                     raise another_model(saved, difference)
         states = session.states
         try:
-            session.states = under(_CARRIED, saved.optimizer)
+            session.states = under(CARRIED, saved.optimizer)
         except (InputError, ShapeError) as error:
             raise another_model(saved, str(error).rstrip(".")) from None
         session.states = states
@@ -107,9 +107,7 @@ class SessionSubject(Subject):
         session.trainable  # noqa: B018  Reading it makes the Session adopt those Parameters.
         session.set_params({names[key]: array for key, array in saved.params.items()})
         session.discard()
-        session.states = (
-            {} if session.cluster.rank else under(_CARRIED, saved.optimizer)
-        )  # They belong to the first worker's rows.
+        session.states = under(CARRIED, saved.optimizer)
         session.seed, session.epochs = state["seed"], state["epochs"]
         # What the run froze or thawed comes back, but a different `frozen=` in the user's code overrides it.
         if set(frozen_at_start.get("", ())) == {names[name] for name in state["frozen_at_start"]}:
@@ -134,7 +132,7 @@ class SessionSubject(Subject):
     def _load_optimizer(self, saved: Saved, names: Mapping[str, str]) -> None:
         session, info = self._session, saved.state["optimizer"]
         if session.has_optimizer and info:
-            own = {key: array for key, array in saved.optimizer.items() if not key.startswith(_CARRIED)}
+            own = {key: array for key, array in saved.optimizer.items() if not key.startswith(CARRIED)}
             arrays = {_renamed(key, names): array for key, array in own.items()}
             counts = {names[name]: count for name, count in info["counts"].items()}
             try:

@@ -2,28 +2,52 @@
 
 from __future__ import annotations
 
-import logging
 import numbers
 from collections.abc import Sequence
 
+import attrs
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from mxtrain.attributes import Changes, Codec
 from mxtrain.errors import listed
+from mxtrain.keys import prefixed, under
 from mxtrain.optim.operands import Tree, leaves, write
 from mxtrain.optim.stock import RUNNING
+from mxtrain.optim.updater import OWN
 from mxtrain.params import Arrays, LoadReport
 from mxtrain.runtime import gluon
 from mxtrain.runtime.modes import plain
-from mxtrain.runtime.updating import counts_of
+from mxtrain.runtime.private import kept
+from mxtrain.runtime.updating import BOOKKEEPING, counts_of
 from mxtrain.storage.manifest import Saved
 from mxtrain.storage.subjects.base import Contents, Frozen, Subject, another_model, another_optimizer
 
-logger = logging.getLogger(__name__)
+# What a run changes in MXNet's own optimizers and schedulers. Their other attributes are settings.
+_CHANGING = {"lr", "num_update", "base_lr", "count", "cur_step_ind", "cumgrads", *RUNNING}
 
-# What a run changes in MXNet's own optimizers and schedulers. Their other numbers are settings.
-_CHANGING = ("lr", "num_update", "base_lr", "count", "cur_step_ind", *RUNNING)
+
+@attrs.define
+class _Watch:
+    """Kept on a Trainer, from the first call that sees it."""
+
+    changes: dict[str, Changes] = attrs.field(factory=dict)  # Of the optimizer and its scheduler, by manifest key
+    late: bool = False  # Whether it had made updates by then, so that its settings can't be told from its state
+
+    def follow(self, optimizer: mx.optimizer.Optimizer) -> None:
+        if not self.changes:
+            self.late = optimizer.num_update > optimizer.begin_num_update
+        for part, holder in {"scalars": optimizer, "schedule": optimizer.lr_scheduler}.items():
+            if part not in self.changes or self.changes[part].holder is not holder:
+                settings = {"rescale_grad", "lr_mult", "wd_mult", *BOOKKEEPING}
+                if type(holder).__module__.startswith("mxnet."):
+                    settings |= vars(holder).keys()
+                self.changes[part] = Changes(holder, settings - _CHANGING)
+
+    def dump(self, codec: Codec) -> dict[str, object]:
+        also = object if self.late else numbers.Real
+        return {part: changes.dump(codec, also) for part, changes in self.changes.items()}
 
 
 class TrainerSubject(Subject):
@@ -31,6 +55,8 @@ class TrainerSubject(Subject):
 
     def __init__(self, block: mx.gluon.Block, trainer: mx.gluon.Trainer | None) -> None:
         self._block, self._trainer = block, trainer
+        if trainer:
+            kept(trainer, _Watch).follow(trainer.optimizer)
 
     @property
     def owner(self) -> object:
@@ -64,6 +90,8 @@ class TrainerSubject(Subject):
             if values := [plain(value) for value in gluon.values_of(parameter)]:
                 params[key] = values[0]
                 arrays |= _differing(f"{key}/value", values)
+                gradients = enumerate(_gathered_gradients(parameter))
+                arrays |= {f"{key}/gradient@{number}": gradient for number, gradient in gradients}
         if self._trainer is None:
             return Contents(params, arrays, {"optimizer": None})
 
@@ -72,17 +100,15 @@ class TrainerSubject(Subject):
             copies = [leaves(updater.states.get(index), f"{keys[index]}/state") for updater in updaters]
             for path, array in copies[0].items():
                 arrays |= {path: array} | _differing(path, [copy.get(path, array) for copy in copies])
-        if unsaved := [name for name, value in vars(optimizer).items() if leaves(value)]:
-            logger.warning("The optimizer keeps arrays in %s, which checkpoints don't hold.", listed(unsaved))
+        codec = Codec()
         info = {
             "optimizer": type(optimizer).__name__,
             "states": [keys[index] for index in updaters[0].states],
             "counts": {keys[int(index)]: count for index, count in counts_of(optimizer).items()},
-            "scalars": _numbers(optimizer),
             "scheduler": type(optimizer.lr_scheduler).__name__,
-            "schedule": _numbers(optimizer.lr_scheduler),
+            **kept(self._trainer, _Watch).dump(codec),
         }
-        return Contents(params, arrays, {"optimizer": info})
+        return Contents(params, arrays | prefixed(OWN, codec.ndarrays()), {"optimizer": info})
 
     def check(self, saved: Saved) -> None:
         parameters = self._parameters()
@@ -111,7 +137,9 @@ class TrainerSubject(Subject):
             for index, state in self._fresh_states(self._trainer, saved).items()
             for path, array in leaves(state, f"{keys[index]}/state").items()
         }
-        given = {path: array.shape for path, array in saved.optimizer.items() if "@" not in path}
+        given = {
+            path: array.shape for path, array in saved.optimizer.items() if "@" not in path and not path.startswith(OWN)
+        }
         if different := sorted({path for path, _ in fresh.items() ^ given.items()}):
             raise another_optimizer(
                 saved, f"The saved state does not fit this optimizer's settings. They differ in: {listed(different)}."
@@ -139,6 +167,8 @@ class TrainerSubject(Subject):
             for number, copy in enumerate(gluon.copies_of(parameter)):
                 if (value := saved.optimizer.get(f"{key}/value@{number}")) is not None:
                     _write(copy, value)
+            for number, gradient in enumerate(_gathered_gradients(parameter)):
+                _write(gradient, saved.optimizer.get(f"{key}/gradient@{number}", mx.nd.zeros(gradient.shape or (1,))))
         if self._trainer and saved.state["optimizer"]:
             self._load_optimizer(self._trainer, saved)
 
@@ -152,9 +182,11 @@ class TrainerSubject(Subject):
             gluon.set_states(updater, states)
         counts = info["counts"]
         gluon.set_counts(trainer, {index: counts[key] for index, key in keys.items() if key in counts})
-        vars(optimizer).update(info["scalars"])
+        own = {key: array.asnumpy() for key, array in under(OWN, saved.optimizer).items()}
+        codec = Codec(own, context=next((copy.context for p in self._trained() for copy in gluon.copies_of(p)), None))
+        codec.assign(optimizer, info["scalars"])
         if info["schedule"] and info["scheduler"] == type(optimizer.lr_scheduler).__name__:
-            vars(optimizer.lr_scheduler).update(info["schedule"])
+            codec.assign(optimizer.lr_scheduler, info["schedule"])
 
 
 def _differing(path: str, copies: Sequence[NDArray]) -> Arrays:
@@ -166,14 +198,9 @@ def _differing(path: str, copies: Sequence[NDArray]) -> Arrays:
     }
 
 
-def _numbers(holder: object) -> dict[str, object]:
-    """The numbers that a run may have changed in an optimizer or a scheduler. In a user's class, that is any."""
-    stock = type(holder).__module__.startswith("mxnet.")
-    return {
-        name: value
-        for name, value in getattr(holder, "__dict__", {}).items()
-        if isinstance(value, numbers.Real) and (name in _CHANGING or not stock)
-    }
+def _gathered_gradients(parameter: mx.gluon.Parameter) -> list[NDArray]:
+    """With `grad_req="add"`, each context's sum so far."""
+    return [plain(array) for array in parameter.list_grad()] if parameter.grad_req == "add" else []
 
 
 def fits(parameter: mx.gluon.Parameter, array: NDArray) -> bool:
