@@ -99,7 +99,7 @@ def redirect_imports(module: ModuleType) -> None:
     vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Turn "(np.int64(2), 3)" into "(2, 3)"."""
     return _SCALAR.sub(r"\1\2", text) if "np." in text and text.startswith(("(", "[")) else text
 
@@ -109,7 +109,7 @@ def repair_attributes(base: ModuleType) -> None:
     if _version(np.__version__) < (2,):
         return
     one, many = base.c_str, base.c_str_array
-    vars(base).update(c_str=lambda text: one(_plain(text)), c_str_array=lambda texts: many(list(map(_plain, texts))))
+    vars(base).update(c_str=lambda text: one(plain(text)), c_str_array=lambda texts: many(list(map(plain, texts))))
 
 
 def repair_recordio(recordio: ModuleType) -> None:

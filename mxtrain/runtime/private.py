@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
+import inspect
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -96,15 +98,47 @@ def operator_names() -> Sequence[str]:
     return [names[index].decode() for index in range(count.value)]
 
 
-def argument_names(operator: str, options: dict[str, str]) -> list[str]:
-    """An operator's names for its inputs, such as data, weight and bias."""
+@functools.cache
+def _description(handle: int) -> tuple[str, str]:
+    """An operator's own name among its aliases, and the option that counts its inputs, if it has one."""
+    name, counter, texts = ctypes.c_char_p(), ctypes.c_char_p(), ctypes.POINTER(ctypes.c_char_p)
+    unused = ctypes.c_char_p(), ctypes.c_uint(), texts(), texts(), texts()
+    results = map(ctypes.byref, (name, *unused, counter, ctypes.c_char_p()))
+    check_call(_LIB.MXSymbolGetAtomicSymbolInfo(ctypes.c_void_p(handle), *results))
+    return (name.value or b"").decode(), (counter.value or b"").decode()
+
+
+def operator_name(handle: int) -> str:
+    return _description(handle)[0]
+
+
+def single_operator(operator: str, options: dict[str, str], inputs: Sequence[str] = ()) -> mx.sym.Symbol:
+    """One operator, named "layer", of variables with these names. MXNet makes up any that are missing."""
     kind, handle = operator_handle(operator), ctypes.c_void_p()
     options = {key: value for key, value in options.items() if not key.startswith("__")}
+    if inputs and (counter := _description(kind.value or 0)[1]):
+        options.setdefault(counter, str(len(inputs)))
     settings = len(options), c_str_array(list(options)), c_str_array(list(options.values()))
     check_call(_LIB.MXSymbolCreateAtomicSymbol(kind, *settings, ctypes.byref(handle)))
     symbol = mx.sym.Symbol(handle)
-    symbol._compose(name="layer")  # MXNet makes a variable for each input, and names it.
-    return [name.removeprefix("layer_") for name in symbol.list_inputs()]
+    symbol._compose(*map(mx.sym.var, inputs), name="layer")
+    return symbol
+
+
+def argument_names(operator: str, options: dict[str, str]) -> list[str]:
+    """An operator's names for its inputs, such as data, weight and bias."""
+    return [name.removeprefix("layer_") for name in single_operator(operator, options).list_inputs()]
+
+
+def custom_operator_class(name: str) -> type[mx.operator.CustomOpProp]:
+    """The class that was last registered as `name`. MXNet keeps it only in the closure of a C callback."""
+    for callback in reversed(list(mx.operator._registry.ref_holder.values())):
+        thunks = getattr(callback, "_objects", None) if callable(callback) else None
+        for function in filter(inspect.isfunction, gc.get_referents(*(thunks or {}).values())):
+            closure = inspect.getclosurevars(function).nonlocals
+            if closure.get("reg_name") == name:
+                return closure["prop_cls"]
+    raise mx.MXNetError(f"No CustomOp is registered as {name!r}.")
 
 
 def forward(executor: mx.executor.Executor, training: bool) -> None:

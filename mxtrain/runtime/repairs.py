@@ -50,6 +50,12 @@ def _set_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
+def _watch_for_gpus(context: ModuleType) -> None:
+    from mxtrain.runtime import gpus
+
+    gpus.watch(context.Context)
+
+
 class _Loader(SourceFileLoader):
     """Runs a module, and repairs it on the way."""
 
@@ -74,6 +80,8 @@ class _Loader(SourceFileLoader):
             compat.record_iterator_options(module)
         elif self.name == "mxnet.context" and os.environ.get(CPU_ONLY) == "1":
             compat.put_gpus_on_the_cpu(module)
+        elif self.name == "mxnet.context":
+            _watch_for_gpus(module)
 
 
 class _Finder:
@@ -103,6 +111,9 @@ def install() -> None:
         _set_defaults()  # MXNet reads them at first use.
         if "mxnet.base" in sys.modules:
             process.guard(sys.modules["mxnet.base"])
+        if "mxnet.context" in sys.modules:
+            _watch_for_gpus(sys.modules["mxnet.context"])
+            sys.modules["mxnet.context"].Context("gpu")  # The program may have named one already.
         if "mxnet.io" in sys.modules:
             compat.record_iterator_options(sys.modules["mxnet.io"], sys.modules["mxnet.io.io"])
     # The import lock is held when the start-up hook called us, and then `import mxnet` is already under way.

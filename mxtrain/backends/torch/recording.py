@@ -25,7 +25,7 @@ _TAKE_DATA = frozenset(
 )
 
 
-def _input_names(node: Node) -> list[str]:
+def input_names(node: Node) -> list[str]:
     names = private.argument_names(node.op, node.options)
     return ["input0"] if names == ["data"] and node.op not in _TAKE_DATA else names
 
@@ -84,7 +84,7 @@ class Recording:
 
     def _keep_inputs(self, node: Node) -> None:
         shown = self._anatomy
-        for tensor, argument in zip(node.inputs, _input_names(node), strict=False):
+        for tensor, argument in zip(node.inputs, input_names(node), strict=False):
             name, source = f"{node.name}_{argument}", shown.origins[shown.name(tensor)]
             if name not in shown.origins and source.name in self._readable:
                 self._keep(Origin(name, source.kind, source.layer, source=source.name), self._readable[source.name])

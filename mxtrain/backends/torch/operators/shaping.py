@@ -12,12 +12,12 @@ from torch import Tensor
 from mxtrain.backends.torch.registry import Operator
 
 
-def reshape(data: Tensor, *, shape: tuple[int, ...], reverse: bool = False) -> Tensor:
+def reshaped_sizes(old: tuple[int, ...], shape: tuple[int, ...], reverse: bool) -> tuple[int, ...]:
     """In `shape`, 0 copies a size, -1 is inferred, -2 copies the rest, -3 merges two axes, and -4 splits one."""
     if all(code > 0 or code == -1 for code in shape):
-        return data.reshape(shape)
+        return shape
     order = -1 if reverse else 1
-    source, codes, sizes = list(data.shape)[::order], list(shape)[::order], []
+    source, codes, sizes = list(old)[::order], list(shape)[::order], []
     while codes:
         code = codes.pop(0)
         used = {-2: len(source), -3: 2}.get(code, 1)
@@ -31,7 +31,11 @@ def reshape(data: Tensor, *, shape: tuple[int, ...], reverse: bool = False) -> T
         else:
             sizes.append(code)
         source = source[used:]
-    return data.reshape(sizes[::order])
+    return tuple(sizes[::order])
+
+
+def reshape(data: Tensor, *, shape: tuple[int, ...], reverse: bool = False) -> Tensor:
+    return data.reshape(reshaped_sizes(data.shape, shape, reverse))
 
 
 def reshape_like(

@@ -1,0 +1,106 @@
+"""From a node to a call of the PyTorch function that computes it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from mxtrain.backends.torch import bounds
+from mxtrain.backends.torch.custom import CustomLayer
+from mxtrain.backends.torch.operators import OPERATORS
+from mxtrain.backends.torch.registry import REGISTERED, Operator
+from mxtrain.errors import listed
+from mxtrain.graph.nodes import Node
+from mxtrain.runtime.gpus import OperatorError
+
+Option: TypeAlias = "bool | int | float | str | tuple[int | float | None, ...] | None"
+
+TABLE: Mapping[str, Operator] = {**OPERATORS, **bounds.OPERATORS}
+_SETTINGS = ("training", "device", "card", "faults")
+
+
+class Call(NamedTuple):
+    function: Operator
+    constants: tuple[Option, ...]  # Operands after the tensors: the 2 in `x * 2`
+    options: dict[str, Any]
+    settings: tuple[str, ...]  # The keywords that it takes from the pass
+
+
+def function_of(node: Node) -> Operator | None:
+    """None if only MXNet can compute the node."""
+    if node.op == "Custom":
+        return REGISTERED.get(node.options["op_type"]) or CustomLayer(node)
+    return REGISTERED.get(node.op) or TABLE.get(node.op)
+
+
+def _parse(node: Node, key: str, annotation: str) -> Option:
+    """An option as the type that a function's parameter asks for. MXNet also takes 3 for (3,), and 1 for True."""
+    value = node.option(key)
+    if value is None or (key == "dtype" and value == -1):
+        return None
+    if annotation == "str":
+        return node.options[key]
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(inf|infinity|nan)", value, re.IGNORECASE):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return tuple(value)
+    if annotation == "bool":
+        return bool(value)
+    return (value,) if annotation.startswith("tuple") else value
+
+
+def scalar_of(text: str) -> float:
+    """A whole number becomes an int, which leaves a tensor of integers as one."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+@functools.cache
+def _keywords(function: Operator) -> Mapping[str, str]:
+    """A function's keyword-only parameters, with their annotations as text."""
+    if inspect.isbuiltin(function):
+        return {}
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: inspect.formatannotation(p.annotation).strip("'") for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def _truncating(function: Operator) -> Operator:
+    """The classic operators convert their scalar to the tensor's type."""
+    return lambda data, scalar: function(data, scalar if data.is_floating_point() else int(scalar))
+
+
+def prepare(node: Node, function: Operator) -> Call:
+    keywords = _keywords(function if inspect.isroutine(function) else type(function).__call__)
+    options = {key: _parse(node, key, kind) for key, kind in keywords.items() if key in node.options}
+    # None stands for the default, unless the function has a use for it.
+    options = {key: value for key, value in options.items() if value is not None or keywords[key].endswith("None")}
+    if "layer" in keywords:
+        options["layer"] = described(node)
+    constants: tuple[float, ...] = ()
+    if node.op.endswith("_scalar") and "scalar" not in keywords and "value" not in keywords:
+        constants = (scalar_of(node.options.get("scalar", "0")),)
+        if isinstance(constants[0], float) and abs(constants[0]) < 2**53 and not keywords and "_np" not in node.op:
+            function = _truncating(function)
+    return Call(function, constants, options, tuple(key for key in _SETTINGS if key in keywords))
+
+
+def described(node: Node) -> str:
+    return f"Layer {node.name!r} ({node.op})" if node.name else f"The operator {node.op}"
+
+
+def lacks_kernel(error: Exception) -> bool:
+    """Whether PyTorch can't do what MXNet may, as with a product of integer matrices on a GPU."""
+    return isinstance(error, NotImplementedError) or "not implemented for" in str(error)
+
+
+def failure(node: Node, operands: Sequence[torch.Tensor], error: Exception) -> Exception:
+    if isinstance(error, torch.OutOfMemoryError):
+        return error
+    inputs = listed(f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}" for tensor in operands)
+    cause = str(error).strip()[:600] or type(error).__name__
+    return OperatorError(f"{described(node)} failed on PyTorch, with the inputs {inputs}: {cause}")

@@ -1,0 +1,183 @@
+"""Compute a graph with PyTorch, one operator at a time.
+
+A pass runs on its inputs' device. It writes to none of them, except that a training pass updates running statistics.
+Random operators draw from PyTorch's default generator. An output may share memory with an input.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import mxnet as mx
+import torch
+
+from mxtrain.backends.torch import calls, control
+from mxtrain.backends.torch.arrays import device_of
+from mxtrain.backends.torch.bounds import Faults
+from mxtrain.backends.torch.host import OnHost
+from mxtrain.backends.torch.operators.elementwise import relu_with_half_a_slope_at_zero
+from mxtrain.backends.torch.registry import Operator
+from mxtrain.graph.kinds import is_random
+from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.graph.rules import Facts, Setting, is_half_of_softplus
+from mxtrain.graph.shapes import Shape, tensor_shapes
+from mxtrain.runtime.gpus import OperatorError
+
+
+class Watcher(Protocol):
+    """Sees each operator of a pass. The tensors are that node's alone, so a hook on one gets its own gradient."""
+
+    def before(self, node: Node, inputs: Sequence[torch.Tensor]) -> None: ...
+    def after(self, node: Node, outputs: Sequence[torch.Tensor]) -> None: ...
+
+
+class Step(NamedTuple):
+    """A node, ready to run. The numbers are positions in a pass's list of values."""
+
+    node: Node
+    call: calls.Call
+    inputs: tuple[int, ...]
+    outputs: tuple[tuple[int, int], ...]  # For each output that is read: its index, and its position
+    last_reads: tuple[int, ...]
+
+
+def has_open_shape(node: Node) -> bool:
+    """Whether the node makes a tensor from nothing, and leaves sizes for MXNet to infer, as RNN states do."""
+    if node.is_variable or node.inputs:
+        return False
+    if node.op == "_arange":
+        return bool(node.option("infer_range")) and node.option("stop") is None and "shape" not in node.options
+    if node.op.startswith("_np") or mx.util.is_np_shape():
+        return -1 in node.entries("shape")
+    return node.op not in ("_eye", "_linspace") and (not node.entries("shape") or 0 in node.entries("shape"))
+
+
+def _function(node: Node, facts: Facts, overrides: Mapping[str, Operator]) -> Operator:
+    if node.op in ("relu", "_npx_relu") and is_half_of_softplus(node, facts):
+        return relu_with_half_a_slope_at_zero
+    if node.op in control.OPERATORS:
+        return control.ControlFlow(node, Program)
+    return overrides.get(node.op) or calls.function_of(node) or OnHost(node)
+
+
+class Translation:
+    """A graph as a function of the tensors named in `inputs`. Later edits to the graph have no effect.
+
+    `shapes` are those of the variables, or at least of the data. They matter only to nodes with an open shape; without
+    such nodes, one Translation serves inputs of any shape.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        inputs: Sequence[str] | None = None,
+        overrides: Mapping[str, Operator] | None = None,
+    ) -> None:
+        nodes = graph.nodes()
+        self.inputs = list(inputs or dict.fromkeys(node.name for node in nodes if node.is_variable))
+        # Nodes of one name are one variable, as they are after Graph.parse.
+        places = {name: position for position, name in enumerate(self.inputs)}
+        positions = {Tensor(node): places[node.name] for node in nodes if node.is_variable}
+        computed = [tensor for tensor in graph.tensors() if not tensor.node.is_variable]
+        positions |= {tensor: position for position, tensor in enumerate(computed, len(self.inputs))}
+        self._blanks = [None] * len(computed)
+        self._outputs = [positions[tensor] for tensor in graph.outputs]
+        self.random = any(map(is_random, nodes))
+
+        inferred = tensor_shapes(graph, shapes) if any(map(has_open_shape, nodes)) else {}
+        facts = Facts(graph, Setting(shapes, {}, differentiated=places, training=True))
+        last_reader = {tensor: node for node in nodes for tensor in node.inputs if tensor not in graph.outputs}
+        written, self.steps = graph.tensors_by_node(), list[Step]()
+        for node in facts.operators:
+            call = calls.prepare(node, _function(node, facts, overrides or {}))
+            if has_open_shape(node):
+                if Tensor(node) not in inferred:
+                    raise OperatorError(f"{calls.described(node)} has a shape that the inputs' shapes don't give.")
+                call.options["shape"] = inferred[Tensor(node)]
+            reads = tuple(positions[tensor] for tensor in node.inputs)
+            writes = tuple((tensor.output, positions[tensor]) for tensor in written[node])
+            last_reads = tuple(positions[tensor] for tensor in node.inputs if last_reader.get(tensor) is node)
+            self.steps.append(Step(node, call, reads, writes, last_reads))
+
+    def __call__(
+        self,
+        inputs: Sequence[torch.Tensor],
+        *,
+        training: bool,
+        card: int | None,
+        faults: Faults,
+        watchers: Sequence[Watcher] = (),
+    ) -> list[torch.Tensor]:
+        """The graph's outputs. Shapes and dtypes are MXNet's, except under autocast."""
+        values = [*inputs, *self._blanks]
+        device = inputs[0].device if inputs else device_of(card)
+        current = {"training": training, "device": device, "card": card, "faults": faults}
+        for node, (function, constants, options, settings), reads, writes, last_reads in self.steps:
+            operands = [values[position] for position in reads]
+            if watchers:
+                operands = [tensor.view_as(tensor) for tensor in operands]
+                for watcher in watchers:
+                    watcher.before(node, operands)
+            if settings:
+                options = {**options, **{key: current[key] for key in settings}}
+            try:
+                result = function(*operands, *constants, **options)
+            except Exception as error:
+                if not calls.lacks_kernel(error) or node.op == "Custom" or isinstance(function, OnHost):
+                    raise calls.failure(node, operands, error) from error
+                result = OnHost(node)(*operands, training=training, device=device)
+            results = result if isinstance(result, (tuple, list)) else (result,)
+            if watchers:
+                results = [tensor.view_as(tensor) for tensor in results]
+                for watcher in watchers:
+                    watcher.after(node, results)
+            for index, position in writes:
+                values[position] = results[index]
+            for position in last_reads:
+                values[position] = None
+        return [values[position] for position in self._outputs]
+
+
+def _with_distinct_variables(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
+    """Variables of one name are separate inputs of a bound or compiled Symbol."""
+    names = symbol.list_inputs()
+    if len(set(names)) == len(names):
+        return symbol
+    description, seen = json.loads(symbol.tojson(remove_amp_cast=False)), set()
+    for index, node in enumerate(description["nodes"]):
+        if node["op"] == "null":
+            node["name"] += f"#{index}" if node["name"] in seen else ""
+            seen.add(node["name"])
+    return mx.sym.load_json(json.dumps(description))
+
+
+class Program:
+    """A Symbol as a function of tensors of any shape, in the order of its `list_inputs()`."""
+
+    def __init__(self, symbol: mx.sym.Symbol) -> None:
+        self.symbol = _with_distinct_variables(symbol)
+        self.inputs: list[str] = self.symbol.list_inputs()
+        nodes = Graph.parse(self.symbol).nodes()
+        self.random = any(map(is_random, nodes))
+        self._needs_shapes = any(map(has_open_shape, nodes))
+        self._translation = functools.lru_cache(64)(functools.partial(_translate, self.symbol, self.inputs))
+
+    def __call__(
+        self,
+        inputs: Sequence[torch.Tensor],
+        *,
+        training: bool,
+        card: int | None,
+        faults: Faults,
+        watchers: Sequence[Watcher] = (),
+    ) -> list[torch.Tensor]:
+        translation = self._translation(tuple([tensor.shape for tensor in inputs]) if self._needs_shapes else ())
+        return translation(inputs, training=training, card=card, faults=faults, watchers=watchers)
+
+
+def _translate(symbol: mx.sym.Symbol, inputs: Sequence[str], shapes: Sequence[Shape]) -> Translation:
+    return Translation(Graph.parse(symbol), dict(zip(inputs, map(tuple, shapes))), inputs)
