@@ -185,14 +185,23 @@ def _cards_of_binding(_: object, /, *args: Any, **kwargs: Any) -> list[int]:
     return [item.device_id for item in given if type(item).__name__ == "Context" and item.device_typeid == GPU]
 
 
+def _numpy_zeros(original: Callable[..., Any], shape: object, dtype: str | None, context: str) -> Any:
+    """`mx.np.zeros` goes through another interface than the C API."""
+    if not context.startswith("gpu"):
+        return original(shape, dtype, context)
+    return sys.modules["mxnet"].nd.numpy._internal.zeros(shape=shape, ctx=context, dtype=dtype or "float32")
+
+
 @functools.cache
 def _hook_uses() -> None:
+    from mxnet.ndarray.numpy import _api_internal
     from mxnet.symbol import Symbol
 
     if on_torch():
         _hook_use(_LIB, "MXNDArrayCreateEx", lambda *args: _card(*args[2:4]))
         _hook_use(_LIB, "MXNDArrayCreateSparseEx", lambda *args: _card(*args[3:5]))
         _hook_use(_LIB, "MXImperativeInvokeEx", _card_in_options)
+        wrap(_api_internal, "zeros", _numpy_zeros)
         _hook_use(Symbol, "bind", _cards_of_binding)
         _hook_use(Symbol, "simple_bind", _cards_of_binding)
 

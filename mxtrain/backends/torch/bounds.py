@@ -36,7 +36,7 @@ def raise_any(faults: Faults) -> None:
 def defer(faults: Faults) -> None:
     """Leave the flags for the host's next wait, as MXNet does with an operator's error."""
     _deferred.extend(faults)
-    if len(_deferred) > _MOST_DEFERRED or not faults[0][0].is_cuda:
+    if len(_deferred) > _MOST_DEFERRED:
         raise_deferred()
 
 
@@ -60,7 +60,7 @@ def _points(indices: Tensor, shape: Sequence[int], layer: str, faults: Faults) -
 
 def take(data: Tensor, indices: Tensor, *, axis: int = 0, mode: str = "clip", layer: str, faults: Faults) -> Tensor:
     if mode == "raise":
-        indices, mode = _within(indices, -data.shape[axis], data.shape[axis] - 1, layer, faults), "wrap"
+        indices = _within(indices, 0, data.shape[axis] - 1, layer, faults)
     return indexing.take(data, indices, axis=axis, mode=mode)
 
 

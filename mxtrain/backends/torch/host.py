@@ -74,22 +74,21 @@ def run_recorded(
     function: Callable[[list[NDArray]], list[NDArray]], arrays: list[NDArray], needed: Sequence[bool], training: bool
 ) -> tuple[list[NDArray], Backward]:
     """Call a function on MXNet's own tape. Returns its results, and their backward pass for tensors on any device."""
+    variables = [array for array, is_needed in zip(arrays, needed, strict=True) if is_needed]
     with mx.autograd.pause():
-        for array, is_needed in zip(arrays, needed, strict=True):
-            if is_needed:
-                mx.autograd.mark_variables(
-                    array, to_host(torch.zeros(array.shape, dtype=dtype_of(array), device="cpu"))
-                )
-    with mx.autograd.record(training) if any(needed) else mx.autograd.pause(training):
+        for array in variables:
+            array.attach_grad()
+    with mx.autograd.record(training) if variables else mx.autograd.pause(training):
         results = function(arrays)
     has_numpy_shapes = mx.util.is_np_shape()
 
     def backward(above: Sequence[Tensor]) -> list[Tensor | None]:
         with mx.util.np_shape(has_numpy_shapes), mx.autograd.pause():
             heads = [to_host(gradient.to(dtype_of(result))) for gradient, result in zip(above, results, strict=True)]
-            mx.autograd.backward(results, heads, retain_graph=True, train_mode=training)
-            grads = [array.grad if is_needed else None for array, is_needed in zip(arrays, needed)]
-            return [None if grad is None else upload(host_tensor(grad), above[0].device) for grad in grads]
+            found = mx.autograd.grad(results, variables, heads, retain_graph=True, train_mode=training)
+            dense = iter(grad if grad.stype == "default" else grad.tostype("default") for grad in found)
+            tensors = [upload(host_tensor(next(dense)), above[0].device) if wanted else None for wanted in needed]
+        return [tensor if tensor is None or tensor.is_floating_point() else tensor.double() for tensor in tensors]
 
     return results, backward
 

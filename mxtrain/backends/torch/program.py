@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mxnet as mx
 import torch
@@ -113,7 +113,7 @@ class Translation:
         watchers: Sequence[Watcher] = (),
     ) -> list[torch.Tensor]:
         """The graph's outputs. Shapes and dtypes are MXNet's, except under autocast."""
-        values = [*inputs, *self._blanks]
+        values: list[Any] = [*inputs, *self._blanks]
         device = inputs[0].device if inputs else device_of(card)
         current = {"training": training, "device": device, "card": card, "faults": faults}
         for node, (function, constants, options, settings), reads, writes, last_reads in self.steps:

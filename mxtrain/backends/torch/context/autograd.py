@@ -46,7 +46,7 @@ class _Pass:
         """Differentiate up to the variables, and return the gradients of the `uploads` on the host."""
         records = tape.upstream(head.record for head in heads if head.record)
         variables = [record for record in records if isinstance(record, Variable)]
-        leaves = [record.leaf for record in (*uploads, *variables)]
+        leaves = [record.leaf for record in uploads] + [variable.leaf for variable in variables]
         found = tape.differentiate([head.tracked for head in heads], above, leaves, retain, create)
         self.records += records
         for variable, gradient in zip(variables, found[len(uploads) :], strict=True):
@@ -88,7 +88,7 @@ def record_upload(source: NDArray, target: Array) -> None:
     source = _borrowed(source.handle.value).astype(private.DTYPES[0] if target.memory.itemsize < 8 else "float64")
     with mx.util.np_shape(True):
         anchored = mx.nd.broadcast_add(source, _anchor().astype(source.dtype).reshape((1,) * source.ndim))
-    target.tracked = tape.leaf_of(target)
+    target.tracked = tape.differentiable(target.memory).requires_grad_()
     target.record = Upload(target.tracked, anchored)
 
 
@@ -102,12 +102,13 @@ class _Download(mx.autograd.Function):
         self.uploads = _uploads([source])
 
     def forward(self, *_: NDArray) -> NDArray:
-        return vars(self).pop("_target")
+        target, self._target = self._target, None  # Its place on the tape will hold this object.
+        return target
 
     def backward(self, above: NDArray) -> list[NDArray]:
         memory = self._source.memory
         # This runs as an operator that has `above` among its inputs, so nothing may wait to write to that.
-        gradient = upload(above.asnumpy(), memory.device).to(memory.dtype).reshape(memory.shape)
+        gradient = upload(above.asnumpy(), memory.device).to(self._source.tracked).reshape(memory.shape)
         try:
             grads = _crossing[-1].run([self._source], [gradient], self.uploads, retain=True, create=False)
         except Exception as error:
@@ -160,8 +161,8 @@ def _backward(
     given = [_above(TABLE[head], above) for head, above in pairs if head in TABLE]
     above = [
         (array.tracked if create and tape.is_recorded(array) else array.dense())
-        .to(head.memory)
-        .reshape(head.memory.shape)
+        .to(head.tracked)
+        .reshape_as(head.memory)
         for array, head in zip(given, heads, strict=True)
     ]
     state, uploads = _Pass(), _uploads(heads)
@@ -242,7 +243,7 @@ def _return_gradients(
         gradient = state.gradients[array.record]
         gradient = torch.zeros_like(array.memory) if gradient is None else gradient
         with torch.set_grad_enabled(record is not None):
-            own = gradient.clone(memory_format=torch.contiguous_format)
+            own = gradient.to(array.memory.dtype, copy=True, memory_format=torch.contiguous_format)
         handles.append(tape.result(own, array.card, record).handle().value)
     results[0]._obj.contents = ctypes.c_void_p.from_buffer((ctypes.c_void_p * len(handles))(*handles))
     results[1]._obj.contents = ctypes.c_int.from_buffer((ctypes.c_int * len(handles))(*[-1] * len(handles)))
@@ -269,7 +270,7 @@ def _mark_variables(original: Callable[..., int], count: int, arrays: Any, reque
             continue
         # `attach_grad(stype=...)` makes its array on the default context.
         target = TABLE[grad].detached() if grad in TABLE else Array.of_host(_borrowed(grad), array.card)
-        array.tracked = tape.leaf_of(array)
+        array.tracked = tape.differentiable(array.memory).requires_grad_()
         array.record = Variable(array.tracked, target, request)
     return 0
 

@@ -14,9 +14,9 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
 from mxtrain.backends.torch import bounds, generators
-from mxtrain.backends.torch.arrays import TABLE
+from mxtrain.backends.torch.arrays import TABLE, Array
 from mxtrain.backends.torch.context import optimizers, tape
-from mxtrain.backends.torch.context.imperative import common_card, finish
+from mxtrain.backends.torch.context.imperative import common_card, compute_on_host, finish, operands
 from mxtrain.backends.torch.context.inference import output_forms, standing_for
 from mxtrain.backends.torch.context.monitoring import Announcer
 from mxtrain.backends.torch.program import Program
@@ -32,51 +32,67 @@ class _Compiled:
         symbol = ctypes.c_void_p()
         check_call(_LIB.MXShallowCopySymbol(gpus.graphs[handle], ctypes.byref(symbol)))
         self.program = program = Program(mx.sym.Symbol(symbol))
+        self._announcers: dict[tuple[int, int, bool], Announcer] = {}
         self.forms = functools.lru_cache(1024)(lambda given, _: output_forms(program.symbol, program.inputs, given))
 
-    @functools.cached_property
-    def anatomy(self) -> Anatomy:
-        return Anatomy(self.program.symbol)
+    def _announcer(self, card: int, callback: Any, inputs: bool) -> Announcer:
+        key = card, id(callback), inputs
+        if key not in self._announcers:
+            unused = [None] * (len(callback.argtypes) - 3)
+            anatomy = Anatomy(self.program.symbol)
+            self._announcers[key] = Announcer(anatomy, card, lambda *args: callback(*args, *unused), inputs, False)
+        return self._announcers[key]
+
+    @property
+    def states(self) -> list[int]:
+        return [self.program.inputs.index(name) for name in self.program.symbol.list_auxiliary_states()]
+
+    def run(
+        self, arrays: Sequence[Array], tensors: Sequence[torch.Tensor], card: int, hook: tuple[Any, bool] | None
+    ) -> list[torch.Tensor]:
+        watchers, faults = [self._announcer(card, *hook)] if hook else [], bounds.Faults()
+        tensors = [
+            tensor if array.host is None else standing_for(tensor, array.dense())
+            for array, tensor in zip(arrays, tensors, strict=True)
+        ]
+        with generators.of_card(card) if self.program.random else contextlib.nullcontext():
+            results = self.program(tensors, training=tape.is_training(), card=card, faults=faults, watchers=watchers)
+        if faults:
+            bounds.defer(faults)
+        return results
 
 
 _compiled: dict[int, _Compiled] = {}
 
 
 def _call(original: Callable[..., object], operator: mx.nd.CachedOp, *inputs: NDArray, **keywords: Any) -> object:
-    found = [TABLE.get(array.handle.value) for array in inputs]
+    found: list[Any] = [TABLE.get(array.handle.value) for array in inputs]
     if not any(found):
         return original(operator, *inputs, **keywords)
     optimizers.flush()
     out, key = keywords.get("out"), operator.handle.value
     given: Sequence[NDArray] = [out] if isinstance(out, NDArray) else out or ()
     found += [TABLE.get(array.handle.value) for array in given]
-    card, everything = common_card("CachedOp", [*inputs, *given], found)
-    arrays, targets = everything[: len(inputs)], everything[len(inputs) :] or None
+    card = common_card("A hybridized block", [*inputs, *given], found)
+    arrays, targets = found[: len(inputs)], found[len(inputs) :] or None
     compiled = _compiled.get(key) or _compiled.setdefault(key, _Compiled(key))
     program = compiled.program
     if len(inputs) != len(program.inputs):
         raise OperatorError(f"The graph takes {len(program.inputs)} inputs, but got {len(inputs)}.")
 
-    tensors, record = [array.memory for array in arrays], None
-    if tape.is_recording():
-        tensors, record = tape.read(arrays)
-        tape.require_unrecorded(targets or ())
-    forms = compiled.forms(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]), mx.util.is_np_shape())
-    watchers, faults = [], bounds.Faults()
-    if hook := gpus.operator_hooks.get(key):
-        callback = hook[0]
-        arguments = [None] * (len(callback.argtypes) - 3)
-        watchers = [Announcer(compiled.anatomy, card, lambda *args: callback(*args, *arguments), hook[1], False)]
-    with torch.set_grad_enabled(record is not None):
-        tensors = [
-            tensor if array.host is None else standing_for(tensor, array.dense())
-            for array, tensor in zip(arrays, tensors, strict=True)
-        ]
-        with generators.of_card(card) if program.random else contextlib.nullcontext():
-            results = program(tensors, training=tape.is_training(), card=card, faults=faults, watchers=watchers)
-        outputs = finish(results, forms, tensors, targets, card, record, "The graph")
-    if faults:
-        bounds.defer(faults)
+    tensors, record = operands(arrays, targets)
+    if record and any(tape.has_placeholder(array) and array.host is None for array in arrays):
+
+        def on_host(copies: list[NDArray], out: list[NDArray] | None) -> list[NDArray]:
+            results = original(operator, *copies, out=out)
+            return results if isinstance(results, list) else [results]
+
+        outputs = compute_on_host(on_host, arrays, tensors, compiled.states, targets, card, record)
+    else:
+        with torch.set_grad_enabled(record is not None):
+            forms = compiled.forms(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]), mx.util.is_np_shape())
+            results = compiled.run(arrays, tensors, card, gpus.operator_hooks.get(key))
+            outputs = finish(results, forms, tensors, targets, card, record, "The graph")
     if out is not None:
         return out
     wrapped = [array.ndarray(operator.is_np_sym) for array in outputs]

@@ -180,7 +180,8 @@ class CardExecutor(Executor):
         return other
 
     def debug_str(self) -> str:
-        return self._symbol.debug_str()
+        """Module reads the size from the last line but one. A pass takes its memory only while it runs."""
+        return f"{self._symbol.debug_str()}Total 0 MB allocated\nTotal 0 TempSpace resource requested\n"
 
     def get_optimized_symbol(self) -> mx.sym.Symbol:
         return self._symbol

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from mxtrain.backends.torch.arrays import TABLE, Array, copy_down, device_of, fi
 from mxtrain.backends.torch.context import autograd, optimizers, tape
 from mxtrain.backends.torch.context.inference import Form, conformed, output_forms
 from mxtrain.backends.torch.context.patches import handles_in
+from mxtrain.errors import listed
 from mxtrain.graph.kinds import is_random
 from mxtrain.graph.nodes import Node
 from mxtrain.runtime import compat, private
@@ -29,6 +31,9 @@ Signature = tuple[tuple[Shape, torch.dtype], ...]
 
 # These have no shape inference: their results are as the caller's `out` is.
 _WRITING = frozenset({"_set_value", "_onehot_encode", "fill_element_0index", "_imdecode"})
+_UNINFERRED = _WRITING | {"Custom"}
+_DYNAMIC = frozenset({"_contrib_boolean_mask"})  # Its output's shape depends on values.
+_NOTHING = contextlib.nullcontext()
 
 
 class _Operation(NamedTuple):
@@ -41,20 +46,16 @@ class _Operation(NamedTuple):
     widens: bool  # An integer array and a fraction give floats, as in NumPy.
 
 
-def _options(keys: Sequence[str], texts: Sequence[str]) -> dict[str, str]:
-    return dict(zip(keys, map(compat.plain, texts), strict=True))
-
-
 @functools.lru_cache(4096)
 def _operation(operator: str, keys: tuple[str, ...], texts: tuple[str, ...]) -> _Operation:
-    node = Node(operator, "", _options(keys, texts))
-    function = calls.function_of(node) if operator != "Custom" else None
+    node = Node(operator, "", dict(zip(keys, map(compat.plain, texts), strict=True)))
+    only_mxnet = node.options.get("stype", "default") != "default" or "keep_highest" in keys
+    only_mxnet |= operator == "Reshape" and "shape" not in keys
+    function = None if only_mxnet or operator == "Custom" else calls.function_of(node)
     call = None if function is None else calls.prepare(node, function)
-    varying = ("ctx", "scalar", "value") if operator.endswith("_scalar") or operator == "_full" else ("ctx",)
-    checked = tuple(
-        (key, "cpu(0)" if key == "ctx" else "1") if key in varying else (key, text)
-        for key, text in node.options.items()
-    )
+    # One inference serves every scalar, as of a schedule, and every card.
+    fixed = {"ctx": "cpu(0)", "scalar": "1"} | ({"value": "1"} if operator == "_full" else {})
+    checked = tuple((key, fixed.get(key, text)) for key, text in node.options.items())
     widens = operator.startswith("_npi") and bool(call and call.constants and isinstance(call.constants[0], float))
     return _Operation(node, call, is_random(node) and operator != "Custom", checked, widens)
 
@@ -68,20 +69,22 @@ def _inferred(
     symbol = private.single_operator(operator, dict(options), names)
     if len(symbol.list_inputs()) != len(names):
         raise OperatorError(f"{operator} takes {len(symbol.list_inputs())} inputs here, but got {len(names)}.")
-    return output_forms(symbol, names, signature), [names.index(name) for name in symbol.list_auxiliary_states()]
+    forms = output_forms(symbol, names, signature)
+    is_settled = not numpy_shapes and operator in calls.TABLE and operator not in _DYNAMIC and "_np" not in operator
+    if is_settled and all(shape and all(shape) for shape, _ in signature) and any(not form.shape for form in forms):
+        raise OperatorError(f"{operator} would give an array with no axis or no values, which needs NumPy mode.")
+    return forms, [names.index(name) for name in symbol.list_auxiliary_states()]
 
 
-def common_card(operator: str, given: Sequence[NDArray], found: Sequence[Array | None]) -> tuple[int, list[Array]]:
-    """The one card that the `given` arrays are on, and their Arrays. At least one of them is on a card."""
-    first = found[0]
-    for array, own in zip(given, found, strict=True):
-        if first is None or own is None or own.card != first.card:
-            if array.context != given[0].context and (first or own):
-                raise OperatorError(
-                    f"{operator} needs all its arrays on the same context, but got one on {given[0].context} and one "
-                    f"on {array.context}. Move them with as_in_context()."
-                )
-    return first.card, found  # type: ignore[union-attr,return-value]
+def common_card(operator: str, given: Sequence[NDArray], found: Sequence[Any]) -> int:
+    """The one card that the `given` arrays are on. `found` has their Arrays, of which at least one is not None."""
+    cards = {None if array is None else array.card for array in found}
+    if len(cards) > 1:
+        raise OperatorError(
+            f"{operator} needs all its arrays on the same context, but they are on "
+            f"{listed(array.context for array in given)}. Move them with as_in_context()."
+        )
+    return found[0].card
 
 
 def own_memory(tensor: Tensor, taken: set[int]) -> Tensor:
@@ -117,22 +120,33 @@ def finish(
     return list(targets)
 
 
+def operands(arrays: list[Array], targets: list[Array] | None) -> tuple[list[Tensor], tape.Record | None]:
+    """The tensors for a call and, if autograd records it, its record."""
+    if not tape.is_recording():
+        return [array.memory for array in arrays], None
+    tensors, record = tape.read(arrays)
+    tape.require_unrecorded(targets or ())
+    return tensors, record
+
+
+def _forms(operation: _Operation, arrays: Sequence[Array]) -> tuple[list[Form], list[int]]:
+    operator, signature = operation.node.op, tuple([(array.memory.shape, array.memory.dtype) for array in arrays])
+    forms, written = _inferred(operator, operation.checked, signature, mx.util.is_np_shape())
+    if operation.widens and not signature[0][1].is_floating_point and forms[0].dtype == signature[0][1]:
+        return [Form(forms[0].shape, torch.float64)], written
+    return forms, written
+
+
 def _compute(operation: _Operation, arrays: list[Array], targets: list[Array] | None, card: int) -> list[Array]:
     node, call = operation.node, operation.call
-    tensors, record = [array.memory for array in arrays], None
-    if tape.is_recording():
-        tensors, record = tape.read(arrays)
-        tape.require_unrecorded(targets or ())
-    forms, written = None, list[int]()
-    if node.op == "Custom":
-        call = calls.prepare(node, calls.function_of(node))  # type: ignore[arg-type]  # Each call has its own object.
-    elif node.op not in _WRITING:
-        signature = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        forms, written = _inferred(node.op, operation.checked, signature, mx.util.is_np_shape())
-        if operation.widens and not tensors[0].is_floating_point() and forms[0].dtype == tensors[0].dtype:
-            forms = [Form(forms[0].shape, torch.float64)]
-    is_sparse = any(array.host is not None for array in (arrays + targets if targets else arrays))
-    if call is not None and not is_sparse and node.options.get("stype", "default") == "default":
+    tensors, record = operands(arrays, targets)
+    forms, written = ([], []) if node.op in _UNINFERRED else _forms(operation, arrays)
+    stays_on_host = "stype" in node.options and node.options["stype"] != "default"
+    for array in arrays + targets if targets else arrays:
+        stays_on_host |= array.host is not None or (record is not None and tape.has_placeholder(array))
+    if node.op == "Custom" and not stays_on_host:  # Each call gets its own operator object.
+        call = calls.prepare(node, calls.function_of(node))  # type: ignore[arg-type]
+    if call is not None and not stays_on_host:
         function, constants, options, settings = call
         faults: bounds.Faults = []
         if settings:
@@ -140,24 +154,27 @@ def _compute(operation: _Operation, arrays: list[Array], targets: list[Array] | 
             options = {**options, **{key: current[key] for key in settings}}
         try:
             with torch.set_grad_enabled(record is not None):
-                with generators.of_card(card) if operation.random else contextlib.nullcontext():
+                with generators.of_card(card) if operation.random else _NOTHING:
                     result = function(*tensors, *constants, **options)
                 bounds.raise_any(faults)
                 results = result if isinstance(result, (tuple, list)) else (result,)
-                forms = forms or [Form(None, None)] * len(results)
-                return finish(results, forms, tensors, targets, card, record, node.op)
+                if len(results) >= len(forms):
+                    forms = forms or [Form(None, None)] * len(results)
+                    return finish(results, forms, tensors, targets, card, record, node.op)
         except OperatorError:
             raise
         except Exception as error:
             if not calls.lacks_kernel(error) or node.op == "Custom":
                 raise calls.failure(node, tensors, error) from error
-    if not is_sparse and "stype" not in node.options:
+    if not stays_on_host:
         host.warn_once(node.op)
-    return _compute_on_host(node, arrays, tensors, written, targets, card, record)
+    return compute_on_host(
+        functools.partial(host.invoke, node.op, node.options), arrays, tensors, written, targets, card, record
+    )
 
 
-def _compute_on_host(
-    node: Node,
+def compute_on_host(
+    function: Callable[..., list[NDArray]],
     arrays: list[Array],
     tensors: list[Tensor],
     written: Sequence[int],
@@ -165,20 +182,21 @@ def _compute_on_host(
     card: int,
     record: tape.Record | None,
 ) -> list[Array]:
+    """Let MXNet call `function(copies, out=...)`, which may change the inputs at the positions `written`."""
     copies = {id(array): array.on_host() for array in arrays}
     given = [copies[id(array)] for array in arrays]
     out = targets and [copies[id(target)] if id(target) in copies else target.on_host() for target in targets]
     needed = [record is not None and tensor.requires_grad for tensor in tensors]
-    function = functools.partial(host.invoke, node.op, node.options, out=out)
-    results, backward = host.run_recorded(function, given, needed, tape.is_training())
-    changed = [(arrays[slot], given[slot]) for slot in written] + list(zip(targets or (), results))
-    for array, values in changed:
+    results, backward = host.run_recorded(functools.partial(function, out=out), given, needed, tape.is_training())
+    for array, values in [*((arrays[slot], given[slot]) for slot in written), *zip(targets or (), results)]:
         if array.host is None:
             array.write(values)
     outputs = targets or [Array.of_host(result.detach(), card) for result in results]
     if record is not None:
+        integers = any(tape.has_placeholder(array) and not array.memory.is_floating_point() for array in arrays)
+        aliases = [tape.differentiable(output.memory) if integers else output.memory for output in outputs]
         with torch.enable_grad():
-            for output, tracked in zip(outputs, host.attached([each.memory for each in outputs], tensors, backward)):
+            for output, tracked in zip(outputs, host.attached(aliases, tensors, backward), strict=True):
                 output.record, output.tracked = record, tracked
     return outputs
 
@@ -207,8 +225,10 @@ def _copy(source: NDArray, target: NDArray) -> None:
             autograd.record_download(origin, target)
     else:
         [tensor], record = tape.read([origin]) if recording else ([origin.memory], None)
-        if origin.host is not None or goal.host is not None:
-            _compute_on_host(Node("_copyto", ""), [origin], [tensor], (), [goal], goal.card, record)
+        if origin.host is not None or goal.host is not None or (record and tape.has_placeholder(origin)):
+            compute_on_host(
+                functools.partial(host.invoke, "_copyto", {}), [origin], [tensor], (), [goal], goal.card, record
+            )
             return
         if tensor.untyped_storage().data_ptr() == goal.memory.untyped_storage().data_ptr():  # They may overlap.
             tensor = tensor.clone()
@@ -241,7 +261,7 @@ def invoke(
                 _copy(inputs[0], out[0])
                 return []
             operator = "_copy"
-        card = common_card(operator, everything, found)[0]
+        card = common_card(operator, everything, found)
     elif not everything and "ctx" in keys and (place := str(values[keys.index("ctx")])).startswith("gpu("):
         operator, card = private.operator_name(handle), int(place[4:-1])
     else:
@@ -251,6 +271,9 @@ def invoke(
     if operator in optimizers.OPERATORS and all(array.host is None for array in arrays):
         return optimizers.update(operator, arrays, dict(zip(keys, values, strict=True)), targets)
     optimizers.flush()
+    if operator == "reset_arrays":
+        tape.deliver((array, tape.WRITE, None) for array in arrays)
+        return []
     texts = list(map(str, values))
     if operator == "_set_value" and targets and targets[0].host is None:
         operator, keys, texts = "_full", ["value"], [texts[keys.index("src")]]
@@ -312,7 +335,18 @@ def _from_c(
     return 0
 
 
+def _tensordot(original: Callable[..., NDArray], lhs: NDArray, rhs: NDArray, axes: Any) -> NDArray:
+    """`mx.np.tensordot` goes through another interface than the C API."""
+    if not (find(lhs) or find(rhs)):
+        return original(lhs, rhs, axes)
+    operators = mx.nd.numpy._internal
+    if isinstance(axes, numbers.Integral):
+        return operators.tensordot_int_axes(lhs, rhs, axes)
+    return operators.tensordot(lhs, rhs, *[(side,) if isinstance(side, numbers.Integral) else side for side in axes])
+
+
 def install() -> None:
     wrap(register, "_imperative_invoke", _from_python)
+    wrap(mx.nd.numpy._api_internal, "tensordot", _tensordot)
     wrap(_LIB, "MXImperativeInvoke", _from_c)
     wrap(_LIB, "MXImperativeInvokeEx", _from_c)

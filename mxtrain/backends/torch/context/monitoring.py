@@ -18,9 +18,10 @@ Callback = Callable[[bytes, bytes, int], object]  # Takes a tensor's name, its o
 class Announcer:
     """A Watcher that calls back with each tensor under MXNet's name for it."""
 
-    def __init__(self, anatomy: Anatomy, card: int, callback: Callback, inputs: bool, gradients: bool) -> None:
+    def __init__(self, anatomy: Anatomy, card: int, callback: Callback, inputs: bool, of_executor: bool) -> None:
+        """An executor also announces its gradients and, among the `inputs`, its variables."""
         self._anatomy, self._card, self._callback = anatomy, card, callback
-        self._inputs, self._gradients = inputs, gradients
+        self._inputs, self._of_executor = inputs, of_executor
         # MXNet reuses its buffers too. A callback that never wraps its handles then keeps only one pass alive.
         self._buffers: dict[tuple[str, int], Array] = {}
 
@@ -32,10 +33,10 @@ class Announcer:
 
     def before(self, node: Node, inputs: Sequence[torch.Tensor]) -> None:
         for slot, tensor in enumerate(inputs):
-            if self._gradients and tensor.requires_grad:
+            if self._of_executor and tensor.requires_grad:
                 tensor.register_hook(functools.partial(self._announce, f"{node.name}_backward_output{slot}", node))
         for source, name, tensor in zip(node.inputs, input_names(node), inputs) if self._inputs else ():
-            if source.node.is_variable:
+            if self._of_executor and source.node.is_variable:
                 self._announce(source.node.name, node, tensor)
             self._announce(f"{node.name}_{name}", node, tensor)
 

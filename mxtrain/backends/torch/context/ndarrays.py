@@ -92,11 +92,12 @@ def _detach(array: Array, result: Any) -> None:
 
 
 def view(array: Array, function: Callable[[torch.Tensor], torch.Tensor]) -> Array:
-    [tensor], record = tape.read([array]) if array.record and tape.is_recording() else ([array.memory], None)
-    if record is None:
-        return Array(function(tensor), array.card)
-    with torch.enable_grad():
-        return tape.result(function(tensor), array.card, record)
+    result = Array(function(array.memory), array.card)
+    if tape.is_recorded(array) and tape.is_recording():
+        [tensor], result.record = tape.read([array])
+        with torch.enable_grad():
+            result.tracked = function(tensor)
+    return result
 
 
 def _slice(array: Array, begin: object, end: object, result: Any) -> None:
@@ -123,7 +124,7 @@ def _reshape(array: Array, axes: int, codes: Any, reverse: object, result: Any) 
         if math.prod(sizes) < size and -1 not in sizes:  # MXNet allows this, and its Python then objects.
             give(result, Array(array.memory.view(-1)[: math.prod(sizes)].view(sizes), array.card))
         else:
-            give(result, view(array, lambda tensor: tensor.view(sizes)))
+            give(result, view(array, lambda tensor: tensor.reshape(sizes)))
     except (RuntimeError, IndexError, ZeroDivisionError) as error:
         raise OperatorError(f"An array of shape {tuple(shape)} can't be reshaped to {wanted}.") from error
 

@@ -66,8 +66,16 @@ def is_recorded(array: Array) -> bool:
     return array.record is not None and array.record.parents is not None
 
 
-def leaf_of(array: Array) -> Tensor:
-    return array.memory.data.requires_grad_(array.memory.is_floating_point())
+def differentiable(memory: Tensor) -> Tensor:
+    """An alias for the tape. PyTorch has no gradients of integers, so those get a float placeholder of their shape."""
+    if memory.is_floating_point():
+        return memory.data
+    return torch.zeros((), dtype=torch.float64, device=memory.device).expand(memory.shape).data
+
+
+def has_placeholder(array: Array) -> bool:
+    """Whether a recorded array's values are not in its `tracked` tensor. MXNet then computes with it, on the host."""
+    return array.host is not None or array.tracked.dtype != array.memory.dtype
 
 
 @functools.cache
@@ -105,8 +113,9 @@ def result(tensor: Tensor, card: int, record: Record | None) -> Array:
 def require_unrecorded(targets: Iterable[Array]) -> None:
     if any(map(is_recorded, targets)):
         raise OperatorError(
-            "An array that is already in a computational graph can't be written while autograd records, as by +=, "
-            "out= or y[index] = x. Call backward first, or write it outside the record section."
+            # Programs look for MXNet's own words here.
+            "Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd, if the array is "
+            "in the graph. Call backward first, or write the array outside the record section."
         )
 
 

@@ -43,11 +43,12 @@ def arange(
     device: torch.device,
 ) -> Tensor:
     """`shape` is the one that MXNet inferred, under `infer_range`."""
-    if shape:
-        return count_up(shape[0], start, step, repeat, torch_dtype(dtype), device)
-    if stop is None:
+    if stop is None and not shape:
         start, stop = 0, start
-    return count_up(max(math.ceil((stop - start) / step), 0) * repeat, start, step, repeat, torch_dtype(dtype), device)
+    size = shape[0] if shape else max(math.ceil(((stop or 0) - start) / step), 0) * repeat
+    if not torch_dtype(dtype).is_floating_point:
+        start, step = int(start), int(step)
+    return count_up(size, start, step, repeat, torch_dtype(dtype), device)
 
 
 def arange_like(data: Tensor, *, start: float = 0, step: float = 1, repeat: int = 1, axis: int | None = None) -> Tensor:

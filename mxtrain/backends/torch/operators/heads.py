@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from mxtrain.backends.torch.operators.dtypes import at_least_float32, widened
+from mxtrain.backends.torch.operators.indexing import sequence_mask
 from mxtrain.backends.torch.registry import Operator
 
 
@@ -148,7 +149,7 @@ def ctc_loss(
     blank, padding = (0, 0) if blank_label == "first" else (classes - 1, -1)
     frames = lengths[0].long() if use_data_lengths else torch.full((rows,), steps, device=data.device)
     sizes = lengths[-1].long() if use_label_lengths else (label != padding).cumprod(1).sum(1)
-    scores = torch.log_softmax(at_least_float32(data), 2)
+    scores = torch.log_softmax(at_least_float32(sequence_mask(data, frames) if use_data_lengths else data), 2)
     losses = F.ctc_loss(scores, label.long().clamp(min=0), frames, sizes, blank, reduction="none")
     return losses.to(widened(data).dtype)
 

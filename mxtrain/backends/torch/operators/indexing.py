@@ -60,6 +60,8 @@ def index_copy(old: Tensor, index: Tensor, new: Tensor) -> Tensor:
 
 
 def index_array(data: Tensor, *, axes: tuple[int, ...] = ()) -> Tensor:
+    if not data.ndim:
+        return data.new_empty(0, dtype=torch.int64)
     grids = torch.meshgrid([torch.arange(size, device=data.device) for size in data.shape], indexing="ij")
     return torch.stack([grids[axis] for axis in axes or range(data.ndim)], -1)
 

@@ -137,7 +137,9 @@ def pooling(
     if global_pool:
         return in_layout(pool_globally(data, pool_type, p_value), layout)
     rank, full = len(kernel), pooling_convention == "full"
-    stride, pad = stride or (1,) * rank, pad or (0,) * rank
+    stride, pad = stride[:rank] or (1,) * rank, pad[:rank] or (0,) * rank
+    if pooling_convention == "same":  # MXNet has it for 1-D max pooling alone, and pads at the end.
+        data = F.pad(data, (0, kernel[0] - 1), value=torch.finfo(data.dtype).min)
     alike = all(2 * edge <= size and (not full or step + edge <= size) for size, step, edge in zip(kernel, stride, pad))
     if alike and pool_type == "max":
         output = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[rank - 1](data, kernel, stride, pad, ceil_mode=full)

@@ -76,8 +76,8 @@ def solve_triangular(
     return torch.linalg.solve_triangular(matrix, alpha * widened(other), upper=lower == transpose, left=not rightside)
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    return torch.linalg.cholesky_ex(widened(matrix))[0]
+def cholesky(matrix: Tensor, *, lower: bool = True) -> Tensor:
+    return torch.linalg.cholesky_ex(widened(matrix), upper=not lower)[0]
 
 
 def inverse(matrix: Tensor) -> Tensor:

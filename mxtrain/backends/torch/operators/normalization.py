@@ -62,6 +62,24 @@ def batch_norm(
     return (output, mean.detach().clone(), (var.detach() + eps).rsqrt()) if output_mean_var else output
 
 
+def sync_batch_norm(
+    *inputs: Tensor,
+    eps: float = 1e-3,
+    momentum: float = 0.9,
+    fix_gamma: bool = True,
+    use_global_stats: bool = False,
+    ndev: int = 1,
+    training: bool,
+) -> Tensor:
+    training = training and not use_global_stats
+    if training and ndev > 1:
+        raise ValueError(
+            f"It would share its statistics among {ndev} devices, but each device's pass ends before the next begins. "
+            "Use num_devices=1, or BatchNorm."
+        )
+    return batch_norm(*inputs, eps=eps, momentum=momentum, fix_gamma=fix_gamma, training=training)
+
+
 def batch_norm_with_relu(
     *inputs: Tensor,
     eps: float = 1e-3,
@@ -162,7 +180,7 @@ def softmax_activation(data: Tensor, *, mode: str = "instance") -> Tensor:
 OPERATORS: Mapping[str, Operator] = {
     "BatchNorm": batch_norm,
     "BatchNorm_v1": batch_norm,
-    "_contrib_SyncBatchNorm": batch_norm,
+    "_contrib_SyncBatchNorm": sync_batch_norm,
     "_contrib_BatchNormWithReLU": batch_norm_with_relu,
     "LayerNorm": layer_norm,
     "GroupNorm": group_norm,

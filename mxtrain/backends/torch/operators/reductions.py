@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from mxtrain.backends.torch.operators.dtypes import index_dtype, torch_dtype, widened
+from mxtrain.backends.torch.operators.dtypes import at_least_float32, index_dtype, torch_dtype, widened
 from mxtrain.backends.torch.registry import Operator
 
 
@@ -130,7 +130,37 @@ def topk(
     return indices if ret_typ == "indices" else (values, indices)
 
 
+def sums_of_squares(*inputs: Tensor) -> Tensor:
+    return torch.stack(torch._foreach_norm([at_least_float32(data) for data in inputs])).square().float()
+
+
+def all_finite(*inputs: Tensor, init_output: bool = True) -> Tensor:
+    if not init_output:
+        raise NotImplementedError("The result would depend on what the output held before.")
+    peaks = torch._foreach_norm([at_least_float32(data.detach()) for data in inputs], torch.inf)
+    return torch.stack(peaks).isfinite().all().float().reshape(1)
+
+
+def lars_rates(
+    rates: Tensor,
+    weight_squares: Tensor,
+    grad_squares: Tensor,
+    decays: Tensor,
+    *,
+    eta: float,
+    eps: float,
+    rescale_grad: float = 1.0,
+) -> Tensor:
+    norms = weight_squares.sqrt()
+    adapted = rates * eta * norms / (grad_squares.sqrt() * rescale_grad + decays * norms + eps)
+    return torch.where((norms > 0) & (grad_squares > 0), adapted, rates)
+
+
 OPERATORS: Mapping[str, Operator] = {
+    "multi_sum_sq": sums_of_squares,
+    "all_finite": all_finite,
+    "multi_all_finite": all_finite,
+    "multi_lars": lars_rates,
     "sum": reduce_sum,
     "mean": reduce_mean,
     "prod": reduce_prod,
