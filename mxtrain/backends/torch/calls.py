@@ -21,7 +21,7 @@ from mxtrain.runtime.gpus import OperatorError
 Option: TypeAlias = "bool | int | float | str | tuple[int | float | None, ...] | None"
 
 TABLE: Mapping[str, Operator] = {**OPERATORS, **bounds.OPERATORS}
-_SETTINGS = ("training", "device", "card", "faults")
+_SETTINGS = ("training", "device", "card", "faults", "variances")
 
 
 class Call(NamedTuple):
@@ -60,7 +60,7 @@ def scalar_of(text: str) -> float:
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _keywords(function: Operator) -> Mapping[str, str]:
     """A function's keyword-only parameters, with their annotations as text."""
     if inspect.isbuiltin(function):
@@ -74,7 +74,7 @@ def _truncating(function: Operator) -> Operator:
     return lambda data, scalar: function(data, scalar if data.is_floating_point() else int(scalar))
 
 
-def prepare(node: Node, function: Operator) -> Call:
+def prepare(node: Node, function: Operator, is_fused: bool = False) -> Call:
     keywords = _keywords(function if inspect.isroutine(function) else type(function).__call__)
     options = {key: _parse(node, key, kind) for key, kind in keywords.items() if key in node.options}
     # None stands for the default, unless the function has a use for it.
@@ -82,7 +82,7 @@ def prepare(node: Node, function: Operator) -> Call:
     if "layer" in keywords:
         options["layer"] = described(node)
     constants: tuple[float, ...] = ()
-    if node.op.endswith("_scalar") and "scalar" not in keywords and "value" not in keywords:
+    if node.op.endswith("_scalar") and not is_fused and not keywords.keys() & {"scalar", "value"}:
         constants = (scalar_of(node.options.get("scalar", "0")),)
         if isinstance(constants[0], float) and abs(constants[0]) < 2**53 and not keywords and "_np" not in node.op:
             function = _truncating(function)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Protocol
 import mxnet as mx
 import torch
 
-from mxtrain.backends.torch import calls, control
+from mxtrain.backends.torch import calls, control, fusions
 from mxtrain.backends.torch.arrays import device_of
 from mxtrain.backends.torch.bounds import Faults
+from mxtrain.backends.torch.fusions.layers import Variances
 from mxtrain.backends.torch.host import OnHost
 from mxtrain.backends.torch.operators.elementwise import relu_with_half_a_slope_at_zero
 from mxtrain.backends.torch.registry import Operator
@@ -75,10 +76,17 @@ class Translation:
         graph: Graph,
         shapes: Mapping[str, Shape],
         inputs: Sequence[str] | None = None,
+        *,
+        fused: bool = True,
         overrides: Mapping[str, Operator] | None = None,
     ) -> None:
+        graph = fusions.copied(graph)
         nodes = graph.nodes()
+        inferred = tensor_shapes(graph, shapes) if any(map(has_open_shape, nodes)) else {}
+        self.random = any(map(is_random, nodes))
         self.inputs = list(inputs or dict.fromkeys(node.name for node in nodes if node.is_variable))
+        functions = fusions.fuse(graph) if fused else {}
+        nodes = graph.nodes()
         # Nodes of one name are one variable, as they are after Graph.parse.
         places = {name: position for position, name in enumerate(self.inputs)}
         positions = {Tensor(node): places[node.name] for node in nodes if node.is_variable}
@@ -86,14 +94,20 @@ class Translation:
         positions |= {tensor: position for position, tensor in enumerate(computed, len(self.inputs))}
         self._blanks = [None] * len(computed)
         self._outputs = [positions[tensor] for tensor in graph.outputs]
-        self.random = any(map(is_random, nodes))
+        self._variances: list[int] = []
+        self._momenta: list[float] = []
 
-        inferred = tensor_shapes(graph, shapes) if any(map(has_open_shape, nodes)) else {}
         facts = Facts(graph, Setting(shapes, {}, differentiated=places, training=True))
         last_reader = {tensor: node for node in nodes for tensor in node.inputs if tensor not in graph.outputs}
         written, self.steps = graph.tensors_by_node(), list[Step]()
         for node in facts.operators:
-            call = calls.prepare(node, _function(node, facts, overrides or {}))
+            call = calls.prepare(
+                node, functions.get(node) or _function(node, facts, overrides or {}), node in functions
+            )
+            if "variances" in call.settings:
+                call.options["place"] = len(self._variances)
+                self._variances.append(positions[node.inputs[4]])
+                self._momenta.append(node.option("momentum", 0.9))
             if has_open_shape(node):
                 if Tensor(node) not in inferred:
                     raise OperatorError(f"{calls.described(node)} has a shape that the inputs' shapes don't give.")
@@ -113,9 +127,18 @@ class Translation:
         watchers: Sequence[Watcher] = (),
     ) -> list[torch.Tensor]:
         """The graph's outputs. Shapes and dtypes are MXNet's, except under autocast."""
-        values: list[Any] = [*inputs, *self._blanks]
         device = inputs[0].device if inputs else device_of(card)
-        current = {"training": training, "device": device, "card": card, "faults": faults}
+        variances = None
+        if training and self._variances and not torch.compiler.is_compiling():
+            variances = Variances([inputs[position] for position in self._variances], self._momenta)
+        current = {"training": training, "device": device, "card": card, "faults": faults, "variances": variances}
+        try:
+            return self._run([*inputs, *self._blanks], current, watchers)
+        finally:
+            if variances:
+                variances.correct()
+
+    def _run(self, values: list[Any], current: Mapping[str, Any], watchers: Sequence[Watcher]) -> list[torch.Tensor]:
         for node, (function, constants, options, settings), reads, writes, last_reads in self.steps:
             operands = [values[position] for position in reads]
             if watchers:
@@ -127,9 +150,9 @@ class Translation:
             try:
                 result = function(*operands, *constants, **options)
             except Exception as error:
-                if not calls.lacks_kernel(error) or node.op == "Custom" or isinstance(function, OnHost):
+                if not calls.lacks_kernel(error) or function is not calls.TABLE.get(node.op):
                     raise calls.failure(node, operands, error) from error
-                result = OnHost(node)(*operands, training=training, device=device)
+                result = OnHost(node)(*operands, training=current["training"], device=current["device"])
             results = result if isinstance(result, (tuple, list)) else (result,)
             if watchers:
                 results = [tensor.view_as(tensor) for tensor in results]
@@ -175,9 +198,10 @@ class Program:
         faults: Faults,
         watchers: Sequence[Watcher] = (),
     ) -> list[torch.Tensor]:
-        translation = self._translation(tuple([tensor.shape for tensor in inputs]) if self._needs_shapes else ())
+        shapes = tuple([tensor.shape for tensor in inputs]) if self._needs_shapes else ()
+        translation = self._translation(shapes, not watchers)
         return translation(inputs, training=training, card=card, faults=faults, watchers=watchers)
 
 
-def _translate(symbol: mx.sym.Symbol, inputs: Sequence[str], shapes: Sequence[Shape]) -> Translation:
-    return Translation(Graph.parse(symbol), dict(zip(inputs, map(tuple, shapes))), inputs)
+def _translate(symbol: mx.sym.Symbol, inputs: Sequence[str], shapes: Sequence[Shape], fused: bool) -> Translation:
+    return Translation(Graph.parse(symbol), dict(zip(inputs, map(tuple, shapes))), inputs, fused=fused)

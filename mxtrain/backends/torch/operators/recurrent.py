@@ -72,6 +72,16 @@ def rnn_unrolled(
     return sequence_mask(torch.stack(outputs), lengths), states
 
 
+def in_one_buffer(cells: list[list[Tensor]]) -> list[list[Tensor]]:
+    """Copies of some cells' weights in cuDNN's flat layout, which is MXNet's too: all matrices, then all biases."""
+    places = [(cell, slot) for cell in range(len(cells)) for slot in range(len(cells[0]))]
+    places.sort(key=lambda place: cells[place[0]][place[1]].ndim == 1)
+    tensors = [cells[cell][slot] for cell, slot in places]
+    parts = torch.cat([tensor.flatten() for tensor in tensors]).split([tensor.numel() for tensor in tensors])
+    views = {place: part.view_as(tensor) for place, part, tensor in zip(places, parts, tensors)}
+    return [[views[cell, slot] for slot in range(len(cells[0]))] for cell in range(len(cells))]
+
+
 def rnn_fused(
     mode: str, data: Tensor, states: list[Tensor], weights: list[list[Tensor]], directions: int, p: float
 ) -> tuple[Tensor, ...]:
@@ -79,7 +89,8 @@ def rnn_fused(
     fused = {"lstm": torch.lstm, "gru": torch.gru, "rnn_tanh": torch.rnn_tanh, "rnn_relu": torch.rnn_relu}[mode]
     cells, ends = directions if p else len(weights), []
     for start in range(0, len(weights), cells):
-        flat = [tensor for cell in weights[start : start + cells] for tensor in cell]
+        chosen = in_one_buffer(weights[start : start + cells]) if p and data.is_cuda else weights[start : start + cells]
+        flat = [tensor for cell in chosen for tensor in cell]
         begin = [state[start : start + cells] for state in states] if p else states
         data = F.dropout(data, p) if start else data
         options = True, cells // directions, 0.0, torch.is_grad_enabled(), directions == 2, False

@@ -23,7 +23,10 @@ def reduce(
     axes = reduced_axes(data, axis, exclude)
     if not axes:
         return data
-    output = function(data, dim=axes, keepdim=keepdims)
+    if function in (torch.sum, torch.mean) and all(data.shape[index] == 1 for index in axes):
+        output = data if keepdims else data.squeeze(axes)
+    else:
+        output = function(data, dim=axes, keepdim=keepdims)
     if not data.dtype.is_floating_point:
         output = output.to(data.dtype)
     return output if keepdims or len(axes) < data.ndim else output.reshape(1)

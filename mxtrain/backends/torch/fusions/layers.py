@@ -1,0 +1,79 @@
+"""Faster forms of single layers, which depend on the rest of the pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from mxtrain.backends.torch.fusions.matching import Fused, Readers
+from mxtrain.backends.torch.operators.layers import convolution
+from mxtrain.backends.torch.operators.normalization import batch_norm
+from mxtrain.graph.nodes import Node
+
+
+def _prefers_channels_last(data: torch.Tensor) -> bool:
+    return os.environ.get("CL") == "1"
+
+
+def _convolution(
+    data: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    stride: tuple[int, ...] = (),
+    pad: tuple[int, ...] = (),
+    dilate: tuple[int, ...] = (),
+    num_group: int = 1,
+) -> torch.Tensor:
+    """The layers that follow keep the layout, so a net converts its images once."""
+    if data.ndim == 4 and data.shape[1] > 1 and _prefers_channels_last(data):
+        data = data.contiguous(memory_format=torch.channels_last)
+    return convolution(data, weight, bias, stride=stride, pad=pad, dilate=dilate, num_group=num_group)
+
+
+class Variances:
+    """Takes Bessel's correction out of the running variances of a pass's BatchNorms, with two launches for all."""
+
+    def __init__(self, variances: Sequence[torch.Tensor], momenta: Sequence[float]) -> None:
+        self._variances = [tensor.data for tensor in variances]
+        self._decayed = torch._foreach_mul(self._variances, momenta)
+        self.shares = [0.0] * len(variances)  # 1 / the number of values in a channel, for the layers that have run
+
+    def correct(self) -> None:
+        torch._foreach_lerp_(self._variances, self._decayed, self.shares)
+
+
+def batch_norm_of_pass(
+    data: torch.Tensor,
+    gamma: torch.Tensor,
+    beta: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    *,
+    eps: float = 1e-3,
+    momentum: float = 0.9,
+    fix_gamma: bool = True,
+    place: int = 0,
+    training: bool,
+    variances: Variances | None,
+) -> torch.Tensor:
+    """`place` is the layer's among the pass's `variances`."""
+    count = data.numel() // data.shape[1] if data.ndim > 1 else 1
+    if variances is None or count < 2:
+        options = {"eps": eps, "momentum": momentum, "fix_gamma": fix_gamma, "training": training}
+        return batch_norm(data, gamma, beta, mean, variance, **options)  # type: ignore[arg-type]
+    variances.shares[place] = 1 / count
+    scale = torch.ones_like(gamma) if fix_gamma else gamma
+    return torch.batch_norm(data, scale, beta, mean, variance, True, 1 - momentum, eps, torch.backends.cudnn.enabled)
+
+
+def match(node: Node, readers: Readers) -> Fused | None:
+    if node.op == "Convolution" and not node.option("layout", "").endswith("C"):
+        return Fused([node], node.inputs, _convolution)
+    if node.op != "BatchNorm" or node.option("use_global_stats") or node.option("output_mean_var"):
+        return None
+    variance = node.inputs[4]
+    is_own = variance.node.is_variable and len(readers[variance]) == 1
+    return Fused([node], node.inputs, batch_norm_of_pass) if is_own and node.option("axis", 1) == 1 else None
