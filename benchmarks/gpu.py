@@ -1,9 +1,9 @@
-"""One command for a card: check a step against MXNet on the CPU, train LeNet, and time steps beside plain PyTorch.
+"""One command for a card: check a step against MXNet on the CPU, train LeNet, and time six ways to train.
 
-    python benchmarks/gpu.py [--context gpu:1] [--backend mxnet] [--only check train time]
+    python benchmarks/gpu.py [--context gpu:1] [--only check train time] [--nets lenet] [--contestants session]
 
-With `--context cpu` it times smaller nets, in the process's CPU time. The exit code is 1 if a check fails.
-Both contestants of a timing take each batch from NumPy arrays, update with the same optimizer, and read the loss.
+With `--context cpu` it times smaller nets on the torch backend, in the process's CPU time. The exit code is 1 if a
+check fails. Every contestant takes each batch from the host, updates with the same optimizer, and reads a result.
 """
 
 import argparse
@@ -15,11 +15,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import gluon_nets
 import mxnet as mx
 import numpy as np
 import torch
-import torch_nets
+from gpu_contestants import CONTESTANTS, make_session
 
 import mxtrain as mt
 
@@ -41,28 +40,22 @@ class Case(NamedTuple):
 
 
 CHECKED = [Case("lenet", (32, 1, 28, 28), "Adam"), Case("resnet18", (8, 3, 64, 64), "SGD")]
-TIMED_ON_CPU = [Case("lenet", (128, 1, 28, 28), "Adam", 4), Case("resnet18", (16, 3, 64, 64), "SGD", 1)]
+TIMED_ON_CPU = [
+    Case("lenet", (128, 1, 28, 28), "Adam", 4),
+    Case("resnet18", (16, 3, 64, 64), "SGD", 1),
+    Case("transformer", (32, 64, 32), "Adam", 4),
+]
 TIMED_ON_GPU = [
-    Case("lenet", (128, 1, 28, 28), "Adam", 200),
+    Case("lenet", (128, 1, 28, 28), "Adam", 100),
     Case("resnet50", (32, 3, 224, 224), "SGD", 10),
     Case("resnet50", (32, 3, 224, 224), "SGD", 10, "bfloat16"),
+    Case("transformer", (32, 64, 32), "Adam", 100),
 ]
 
 
 def make_batch(case):
     rng = np.random.default_rng(0)
     return rng.random(case.shape, np.float32), rng.integers(10, size=case.shape[0])
-
-
-def make_session(case, **options):
-    return mt.Session(
-        getattr(gluon_nets, case.net)(),
-        {"data": case.shape},
-        loss=mx.gluon.loss.SoftmaxCrossEntropyLoss(),
-        optimizer=mt.Adam(0.002) if case.optimizer == "Adam" else mt.SGD(0.01, 0.9),
-        default_initializer=mx.init.Xavier(),
-        **options,
-    )
 
 
 def check(case, context, backend):
@@ -97,46 +90,30 @@ def train(context, backend):
     return passed
 
 
-def by_hand(case, device):
-    """A step in plain PyTorch, and the number of weights that it trains."""
-    net = getattr(torch_nets, case.net)().to(device)
-    weights = list(net.parameters())
-    optimizer = torch.optim.Adam(weights, 0.002) if case.optimizer == "Adam" else torch.optim.SGD(weights, 0.01, 0.9)
-
-    def step(batch):
-        images, labels = (torch.from_numpy(array).to(device) for array in batch)
-        optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=case.precision == "bfloat16"):
-            loss = torch.nn.functional.cross_entropy(net(images), labels)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step, sum(weight.numel() for weight in weights)
-
-
-def compare_speed(case, context, backend, device, rounds):
-    session = make_session(case, context=context, backend=backend, precision=case.precision)
-    theirs, size = by_hand(case, device)
-    assert size == sum(grad.size for grad in session.grads.values()), "The two nets differ."
+def compare_speed(case, context, device, rounds, names):
+    """Each round times every contestant once, so that a drift of the machine affects them alike."""
     batch, clock = make_batch(case), time.perf_counter if device.type == "cuda" else time.process_time
+    made = {name: CONTESTANTS[name](case, context, device) for name in names}
+    loops = {name: loop for name, loop in made.items() if loop}
 
-    def milliseconds(step):
+    def milliseconds(loop):
         start = clock()
-        for _ in range(case.steps):
-            step(batch)
+        loop(batch)
         mx.nd.waitall()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return (clock() - start) * 1000 / case.steps
 
-    pairs = [(milliseconds(session.step), milliseconds(theirs)) for _ in range(2 + rounds)][2:]  # After a warm-up
-    ours, plain = map(statistics.median, zip(*pairs))
-    ratios = [one / other for one, other in pairs]
-    print(
-        f"{case}: {ours:.2f} ms a step, and {plain:.2f} ms by hand. "
-        f"Ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    for loop in [*loops.values()] * 2:
+        milliseconds(loop)
+    timings = [{name: milliseconds(loop) for name, loop in loops.items()} for _ in range(rounds)]
+    print(case)
+    for name in loops:
+        ratios = [timing["eager"] / timing[name] for timing in timings]
+        print(
+            f"  {name:16}{statistics.median(timing[name] for timing in timings):8.2f} ms a step, "
+            f"{statistics.median(ratios):.2f} times eager PyTorch's speed ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 def main():
@@ -144,6 +121,8 @@ def main():
     parser.add_argument("--context", default="gpu")
     parser.add_argument("--backend", default="torch", choices=["auto", "mxnet", "torch"])
     parser.add_argument("--only", nargs="+", choices=["check", "train", "time"], default=["check", "train", "time"])
+    parser.add_argument("--nets", nargs="+", help="to time; by default all")
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--rounds", type=int, default=9, help="of each timing; the median counts")
     args = parser.parse_args()
     if args.rounds < 1:
@@ -160,8 +139,8 @@ def main():
     if "train" in args.only:
         results.append(train(args.context, backend))
     for case in TIMED_ON_GPU if device.type == "cuda" else TIMED_ON_CPU:
-        if "time" in args.only and (backend == "torch" or not case.precision):
-            compare_speed(case, place, backend, device, args.rounds)
+        if "time" in args.only and case.net in (args.nets or [case.net]):
+            compare_speed(case, place, device, args.rounds, dict.fromkeys([*args.contestants, "eager"]))
     return 0 if all(results) else 1
 
 

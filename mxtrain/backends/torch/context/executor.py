@@ -155,7 +155,8 @@ class CardExecutor(Executor):
     def reshape(self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Shape) -> CardExecutor:
         """The new executor's arrays share this one's memory, unless they are larger."""
         symbol = self._symbol
-        forms = infer(symbol, {name: shape for name, shape in shapes.items() if isinstance(shape, tuple)}, {})
+        dtypes = {name: dtype_of(array) for name, array in zip(symbol.list_arguments(), self.arg_arrays, strict=True)}
+        forms = infer(symbol, {name: shape for name, shape in shapes.items() if isinstance(shape, tuple)}, dtypes)
 
         def resized(name: str, array: NDArray, shape: Shape | None) -> NDArray:
             if shape is None:

@@ -23,7 +23,8 @@ _INTERLEAVED = {
 }
 _SUMS = ("elemwise_add", "broadcast_add", "_npi_add")
 _FACTORS = ("elemwise_mul", "broadcast_mul")
-_SCORES = (*_PRODUCTS, *_INTERLEAVED.values(), "_mul_scalar", "_div_scalar", "_npi_true_divide_scalar", "Reshape")
+_SCORES = (*_PRODUCTS, *_INTERLEAVED.values())
+_SCALING = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
 _REARRANGING = ("Reshape", "expand_dims", "broadcast_axis", "broadcast_to", "transpose", "Cast", "tile", "repeat")
 _COMPARING = ("lesser", "greater", "equal", "logical")
 _EXCLUDING = -1e4  # A score this low gets no weight.
@@ -112,6 +113,11 @@ def _for_heads(mask: torch.Tensor, scores: Sizes, heads: Sequence[int], is_condi
     return mask.expand(*scores[:-2], -1, -1).reshape(*heads, *mask.shape[-2:])
 
 
+def _is_scores(tensor: Tensor) -> bool:
+    node = tensor.node
+    return _is_scores(node.inputs[0]) if node.op in (*_SCALING, "Reshape") else node.op in _SCORES
+
+
 def _is_binary(tensor: Tensor) -> bool:
     node = tensor.node
     if node.op in _REARRANGING:
@@ -157,7 +163,7 @@ def _take_weights(chain: Chain, attention: _Attention) -> list[Tensor] | None:
     if not softmax or softmax.option("axis", -1) != -1 or softmax.option("dtype"):
         return None
     masks, temperature = list(softmax.inputs[1:]), softmax.option("temperature", 1.0)
-    added_first = chain.tensor.node.op in _SUMS and chain.tensor.node.inputs[0].node.op not in _SCORES
+    added_first = chain.tensor.node.op in _SUMS and not _is_scores(chain.tensor.node.inputs[0])
     if masks:
         attention.mask, attention.empty_rows_are_zero = "lengths", True
     elif where := chain.take("where", slot=1):
