@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 
 import gluon_nets
 import mxnet as mx
@@ -88,6 +89,8 @@ def module(case, context, device):
     trained = mx.mod.Module(net, context=context, logger=quiet)
     batches = Repeating((np.zeros(case.shape), np.zeros(case.shape[0])), case.steps)
     options = {"optimizer": case.optimizer, "optimizer_params": STOCK[case.optimizer], "initializer": mx.init.Xavier()}
+
+    warnings.filterwarnings("ignore", "Parameters already initialized")
 
     def loop(batch):
         if not trained.binded:

@@ -9,10 +9,12 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
 import mxnet as mx
+import numpy as np
 import torch
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray, _ndarray_cls
@@ -105,13 +107,17 @@ class _Download(mx.autograd.Function):
         target, self._target = self._target, None  # Its place on the tape will hold this object.
         return target
 
+    def _run(self, above: np.ndarray) -> list[NDArray]:
+        tracked = self._source.tracked
+        gradient = upload(above, tracked.device).to(tracked).reshape(tracked.shape)
+        return _crossing[-1].run([self._source], [gradient], self.uploads, retain=True, create=False)
+
     def backward(self, above: NDArray) -> list[NDArray]:
-        memory = self._source.memory
-        # This runs as an operator that has `above` among its inputs, so nothing may wait to write to that.
-        gradient = upload(above.asnumpy(), memory.device).to(self._source.tracked).reshape(memory.shape)
         try:
-            grads = _crossing[-1].run([self._source], [gradient], self.uploads, retain=True, create=False)
-        except Exception as error:
+            # MXNet calls from a thread of its own, which lacks what a program has set up for Python's threads.
+            with ThreadPoolExecutor(1) as thread:
+                grads = thread.submit(self._run, above.asnumpy()).result()
+        except Exception as error:  # MXNet would only print it.
             _crossing[-1].errors.append(error)
             grads = [mx.nd.zeros_like(record.source) for record in self.uploads]
         return [mx.nd.zeros(1, mx.cpu()), *grads]
