@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import attrs
 import mxnet as mx
-import numpy as np
 
-from mxtrain.arrays import Array
 from mxtrain.backends.device import DeviceRunner
+from mxtrain.backends.joining import Joiner
+from mxtrain.graph import batch_axis
 from mxtrain.graph.anatomy import Origin
-from mxtrain.graph.masking import mask_name
-from mxtrain.graph.nodes import Tensor
-from mxtrain.graph.objective import Request, Slot
-from mxtrain.graph.rows import Place, row_places
-from mxtrain.graph.shapes import Shape, named_shapes, tensor_shapes
+from mxtrain.graph.objective import Request
+from mxtrain.graph.shapes import Shape
 from mxtrain.model.model import Model
-from mxtrain.model.protocol import Batch, Observer, Outputs, Sums, Task, Values, Workers
+from mxtrain.model.protocol import Batch, Observer, Outputs, Split, Sums, Task, Workers
 from mxtrain.optim.updater import Updater
-from mxtrain.params import Arrays, as_ndarray
+from mxtrain.params import Arrays
 
 
 class Replicas:
@@ -33,7 +28,7 @@ class Replicas:
         self._model = self._first.model
         self.params: Arrays = self._first.params
         self.grads: Arrays = self._first.grads
-        self._layouts = functools.lru_cache(64)(functools.partial(_layouts, self._model))
+        self._joiner = Joiner(self._first)
 
     def train_only(self, names: Collection[str], frozen: Collection[str]) -> None:
         for device in self._devices:
@@ -42,32 +37,34 @@ class Replicas:
 
     def run(self, batch: Batch, task: Task) -> Outputs:
         count = min(len(self._devices), batch.rows)
-        if count == 1:
+        if count == 1 or task.trial or task.split is None:
             return self._first.run(batch, task)
+        split, term = task.split, (task.scaling.only or (0,))[0]  # The terms of one pass are all joined in one way.
+        sums = split.reductions[term : term + 1] == ("sum",)
         for device in self._devices[1:count]:
             for name, array in self.params.items():
                 array.copyto(device.params[name])
         edges = [-(-batch.rows * index // count) for index in range(count + 1)]
-        axes = _tensor_axes(self._model, batch, task) if task.observers else {}
-        tasks, launched = [], []
+        axes = _tensor_axes(self._model, task.request(batch)) if task.observers else {}
+        shares, launched = [], []
         for index, (start, stop) in enumerate(itertools.pairwise(edges)):
-            share = (stop - start) / batch.rows
-            lanes = [_Lane(observer, index, count, share, axes) for observer in task.observers]
-            tasks.append(attrs.evolve(task, scaling=attrs.evolve(task.scaling, share=share), observers=lanes))
-            launched.append(self._devices[index].launch(attrs.evolve(batch.part(start, stop), whole=batch), tasks[-1]))
+            part = self._joiner.part(batch, task, start, stop)
+            shares.append(1.0 if sums else part.rows / batch.rows)
+            lanes = [_Lane(observer, index, count, part.rows / batch.rows, axes) for observer in task.observers]
+            own = attrs.evolve(task, scaling=attrs.evolve(task.scaling, share=shares[-1]), observers=lanes)
+            launched.append(self._devices[index].launch(part, own))
         parts = [wait() for wait in launched]
 
-        outline, weight = parts[0].outline, sum(part.weight for part in parts)
-        shares = [part.weight / (weight or 1) for part in parts]
-        loss = None
-        if parts[0].loss is not None:
-            loss = sum((part.loss or 0.0) * (1 if outline.sums else share) for part, share in zip(parts, shares))
-        trained = list(dict.fromkeys(name for part in parts for name in part.trained))
+        # A device's number of valid positions is known only after its pass.
+        weights = shares if task.scaling.rescaled else split.weights(term, parts)
+        factors = [weight / share for weight, share in zip(weights, shares, strict=True)]
+        outputs = Outputs(parts[0].outline, {}, batch.rows, *_joined_losses(split, parts))
+        outputs.values = self._joiner.joined(parts, outputs, factors, batch, task)
+        outputs.trained = list(dict.fromkeys(name for part in parts for name in part.trained))
         if task.mode == "train":
-            factors = [own.scaling.of_device(share, outline.gradient_sums) for own, share in zip(tasks, shares)]
-            self._sum_gradients(trained, parts, factors)
+            self._sum_gradients(outputs.trained, parts, factors)
             self._average_statistics(parts, batch.rows)
-        return Outputs(outline, self._joined(parts, shares, batch, task), batch.rows, loss, weight, trained)
+        return outputs
 
     def _sum_gradients(self, names: Sequence[str], parts: Sequence[Outputs], factors: Sequence[float]) -> None:
         terms: dict[str, list[mx.nd.NDArray]] = {name: [] for name in names}
@@ -86,30 +83,6 @@ class Replicas:
                 for device, part in zip(self._devices[1:], parts[1:], strict=False)
             ]
             state += mx.nd.add_n(*changes)
-
-    def _joined(self, parts: Sequence[Outputs], shares: Sequence[float], batch: Batch, task: Task) -> Values:
-        joined: Values = {}
-        for slot, first in parts[0].values.items():
-            on_host = isinstance(first, np.ndarray)
-            pieces = [part.values[slot] for part in parts]
-            pieces = pieces if on_host else [as_ndarray(piece, self._first.context) for piece in pieces]
-            if self._model.traced:
-                shape, place = self._layouts(task.request(batch))[slot]
-                axis = _first_difference(shape, first.shape)
-                if place and shape[place.axis] > place.run * batch.rows:  # Flattened time-major rows
-                    rounds = shape[place.axis] // (place.run * batch.rows) * math.prod(shape[: place.axis])
-                    pieces = [piece.reshape((rounds, -1)) for piece in pieces]
-                    joined[slot] = _concatenated(pieces, 1).reshape(shape)
-                    continue
-            else:
-                axis = _likely_batch_axis(pieces, [part.rows for part in parts], next(iter(batch.axes.values())))
-            if axis is not None:
-                joined[slot] = _concatenated(pieces, axis)
-            elif slot[0] == "gradient" or (parts[0].outline.sums and slot[0] == "output"):
-                joined[slot] = sum(pieces)
-            else:  # It has no batch axis, so it is taken to be a mean over the batch.
-                joined[slot] = sum(piece * share for piece, share in zip(pieces, shares, strict=True))
-        return joined
 
     def all_finite(self, outputs: Outputs) -> bool:
         return self._first.all_finite(outputs)
@@ -131,52 +104,20 @@ class Replicas:
             device.end_step()
 
 
-def _first_difference(one: Shape, other: Shape) -> int | None:
-    return next((axis for axis, (size, own) in enumerate(zip(one, other, strict=False)) if size != own), None)
+def _joined_losses(split: Split, parts: Sequence[Outputs]) -> tuple[list[float | None], list[float | None]]:
+    losses: list[float | None] = []
+    for index, values in enumerate(zip(*(part.losses for part in parts), strict=True)):
+        weights = split.weights(index, parts)
+        losses.append(None if None in values else sum(w * value for w, value in zip(weights, values, strict=True)))
+    counts = zip(*(part.counts for part in parts), strict=True)
+    return losses, [None if None in own else sum(own) for own in counts]
 
 
-def _concatenated(pieces: Sequence[Array], axis: int) -> Array:
-    return np.concatenate(pieces, axis) if isinstance(pieces[0], np.ndarray) else mx.nd.concat(*pieces, dim=axis)
-
-
-def _layouts(model: Model, request: Request) -> dict[Slot, tuple[Shape, Place | None]]:
-    """The shapes that the results would have on one device, and where their rows would lie."""
-    built = model.objective(request)
-    known = model.shapes | dict(request.shapes)
-    shapes = tensor_shapes(built.graph, known)
-    results = dict(zip(built.slots, built.graph.outputs, strict=False))
-    sums = {node.inputs[1].node.name: Tensor(node) for node in built.graph.nodes() if node.op == "elemwise_add"}
-    results |= {("gradient", name): sums[probe] for name, probe in built.probes.items()}
-    axes = dict(request.example.axes if request.example else ())
-    known |= {mask_name(name): known[name] for name in request.masked}
-    axes |= {mask_name(name): axes[name] for name in request.masked}
-    places = row_places(built.graph, known, request.rows, tuple(axes.items()))
-    return {slot: (shapes[tensor], places.get(tensor)) for slot, tensor in results.items()}
-
-
-def _likely_batch_axis(pieces: Sequence[Array], rows: Sequence[int], usual: int) -> int | None:
-    """With no graph to ask: an axis that is as long as each device's rows or, failing that, a multiple of them."""
-    axes = sorted(range(pieces[0].ndim), key=lambda axis: axis != usual)
-    ratios = {axis: {piece.shape[axis] / count for piece, count in zip(pieces, rows, strict=True)} for axis in axes}
-    exact = [axis for axis in axes if ratios[axis] == {1}]
-    multiple = [axis for axis in axes if len(ratios[axis]) == 1 and min(ratios[axis]).is_integer()]
-    uneven = [axis for axis in axes if len({piece.shape[axis] for piece in pieces}) > 1]
-    return next(iter(uneven + exact + multiple), None)
-
-
-def _tensor_axes(model: Model, batch: Batch, task: Task) -> dict[str, int | None]:
-    """The batch axis of each tensor of a graph: the one that shrinks with the batch."""
-    if not model.traced:
+def _tensor_axes(model: Model, request: Request) -> dict[str, int | None]:
+    if not model.traced or request.example is None:
         return {}
-    request = task.request(batch)
-    whole = model.shapes | dict(request.shapes)
-    part = model.shapes | dict(task.request(batch.part(0, batch.rows - 1)).shapes)
-    if task.mode == "predict":
-        symbol = model.net.forward(batch.key)
-    else:
-        symbol = model.net.with_loss(batch.key, whole, request.masked, task.mode)[0]
-    larger, smaller = named_shapes(symbol, whole), named_shapes(symbol, part)
-    return {name: _first_difference(larger[name], smaller[name]) for name in larger.keys() & smaller.keys()}
+    shapes = model.shapes | dict(request.shapes)
+    return batch_axis.by_name(model.graph_for(request)[0], shapes, request.rows, request.example.axes)
 
 
 @attrs.frozen

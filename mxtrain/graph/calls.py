@@ -76,6 +76,7 @@ class LossCall:
         self.loss, self.labels = loss, list(labels)
         required, variadic = positional(loss)
         self._room = None if variadic else required - len(labels)  # How many outputs it takes
+        self._refused: set[int] = set()  # The groupings that it has turned down
 
     def __call__(self, result: Nested, labels: Mapping[str, object]) -> list[Nested]:
         """The loss's values for what the block returned."""
@@ -86,11 +87,18 @@ class LossCall:
                 f"The loss would get only the first of the block's {len(outputs)} outputs, and its second label as a "
                 "sample weight. Pass a function of all of them, as in loss=lambda a, b, y, z: l2(a, y) + l2(b, z)."
             )
-        for grouped in self._groupings(result):
-            with contextlib.suppress(TypeError, AttributeError, AssertionError):  # It takes single arrays.
-                return flattened(self.loss(*grouped, *given))
-        taken = outputs if self._room is None else outputs[: max(1, self._room)]
-        return flattened(self.loss(*taken, *given))
+        refused: set[int] = set()
+        for index, grouped in enumerate(self._groupings(result)):
+            if index not in self._refused:
+                with contextlib.suppress(TypeError, AttributeError, AssertionError):  # It takes single arrays.
+                    return self._called(grouped, given, refused)
+                refused.add(index)
+        return self._called(outputs if self._room is None else outputs[: max(1, self._room)], given, refused)
+
+    def _called(self, outputs: Sequence[Nested], labels: Sequence[Nested], refused: set[int]) -> list[Nested]:
+        values = flattened(self.loss(*outputs, *labels))
+        self._refused |= refused  # Only now is it sure that the grouping was at fault.
+        return values
 
     def _groupings(self, result: Nested) -> Iterator[Sequence[Nested]]:
         """Ways to pass lists of outputs whole, as `loss(net(x), y)` and `loss(*net(x), y)` do."""

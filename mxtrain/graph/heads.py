@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import attrs
 
 from mxtrain.errors import ShapeError
-from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream, variable_names
+from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream
 from mxtrain.graph.shapes import Shape
 
 SOFTMAX = frozenset({"SoftmaxOutput", "Softmax"})
@@ -17,9 +17,6 @@ MAKE_LOSS = frozenset({"MakeLoss", "make_loss"})
 LABELLED = SOFTMAX | REGRESSION | {"SVMOutput"}  # The output is a prediction, whatever the label is.
 _BLOCKING = frozenset({"BlockGrad", "stop_gradient"})
 _REARRANGING = _BLOCKING | {"Reshape", "Flatten", "squeeze", "expand_dims", "transpose", "SwapAxis", "Cast", "_copy"}
-_LINEAR = frozenset(
-    {"elemwise_add", "elemwise_sub", "broadcast_add", "add_n", "negative", "_mul_scalar", "_div_scalar"}
-)
 _TINY = 1e-37  # Keeps log(0) finite.
 
 
@@ -146,29 +143,6 @@ def head_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
     if normalization == "batch":
         return HeadLoss(total(losses), 1 / math.prod(shape[:-1] or shape), None, True)
     return HeadLoss(total(losses), normalised=math.prod(shape) == 1)
-
-
-def reductions(head: Node, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> set[str]:
-    """Whether the terms of a head's loss are a "sum" or a "mean" over the batch. That decides how its parts combine."""
-    if head.op not in MAKE_LOSS or math.prod(shapes[head.inputs[0]]) > 1 or head.option("normalization") == "valid":
-        return {"mean"}
-    found, terms = set(), list(head.inputs)
-    while terms:
-        node = origin(terms.pop())
-        if node.op in _LINEAR or (node.op in ("sum", "mean") and not _reduces_rows(node)):
-            terms += node.inputs
-        elif node.op == "sum" and origin(node.inputs[0]).op == "mean" and _reduces_rows(origin(node.inputs[0])):
-            found.add("mean")
-        else:  # A term that doesn't depend on the batch, such as a penalty on weights, counts once, like a mean.
-            found.add(
-                "sum" if node.op == "sum" and any(name in inputs for name in variable_names(node.inputs)) else "mean"
-            )
-    return found
-
-
-def _reduces_rows(node: Node) -> bool:
-    axes = node.entries("axis")
-    return not axes or (0 in axes) != bool(node.option("exclude"))
 
 
 def label_names(graph: Graph) -> list[str]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import attrs
 import mxnet as mx
@@ -10,44 +13,101 @@ import numpy as np
 
 from mxtrain.arrays import Array, to_numpy
 from mxtrain.errors import InputError
-from mxtrain.graph import heads
-from mxtrain.graph.nodes import Graph, Node, Tensor, variable_names
+from mxtrain.graph import heads, kinds
+from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream, variable_names
 from mxtrain.graph.shapes import Shape
 
+# The operators that take labels, ids or lengths
+INDEXED = heads.SOFTMAX | {"Embedding", "SVMOutput", "softmax_cross_entropy", "pick", "CTCLoss", "RNN"}
+INDEXED |= {"SequenceLast", "SequenceReverse"}
+_WEIGHTING = frozenset({"broadcast_mul", "elemwise_mul", "where"})
+_SELECTING = frozenset({"SequenceMask", "slice", "slice_axis", "take", "gather_nd", "topk", "dot", "batch_dot"})
+_KEEPING_ORDER = frozenset(
+    {"negative", "_mul_scalar", "_div_scalar", "_plus_scalar", "log", "Reshape", "Flatten", "squeeze", "expand_dims"}
+    | {"Cast", "mean", "sum"}  # Over axes of length 1
+)
+Readers: TypeAlias = Mapping[Tensor, list[Node | None]]
 
-def _first(bad: np.ndarray) -> tuple[tuple[int, ...], str]:
+
+class Computed:
+    """Tensors that follow from a batch's arrays alone. They are computed on the host."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._symbol = Graph(list(tensors)).symbol()  # A copy, which no rewrite changes
+        self.names: list[str] = self._symbol.list_inputs()
+
+    @functools.cached_property
+    def _compiled(self) -> mx.nd.CachedOp:
+        return mx.nd.CachedOp(self._symbol)
+
+    def __call__(self, arrays: Mapping[str, Array]) -> list[np.ndarray]:
+        inputs = [np.asarray(to_numpy(arrays[name])) for name in self.names]
+        with mx.autograd.pause():
+            results = self._compiled(*(mx.nd.array(values, mx.cpu(), values.dtype) for values in inputs))
+        return [result.asnumpy() for result in (results if isinstance(results, list) else [results])]
+
+
+def _first(bad: np.ndarray, first_row: int = 0) -> tuple[tuple[int, ...], str]:
     """The index of the first bad value, and how a message says it."""
     where = tuple(int(index) for index in np.argwhere(bad)[0])
-    return where, f"row {where[0]}" + (f", position {where[1:]}" if len(where) > 1 else "")
+    return where, f"row {first_row + where[0]}" + (f", position {where[1:]}" if len(where) > 1 else "")
 
 
 @attrs.frozen
-class IndexRule:
-    """The input `name` holds whole numbers from `least` to `most`, or `padding`."""
+class IndexCheck:
+    """`name` holds whole numbers from `least` to `most`, or `padding`."""
 
     name: str
     layer: str
     least: int
     most: int
     padding: float | None = None
+    maskable: bool = False  # It is a label of `pick`, whose loss the code after it may multiply by 0.
 
     def check(self, arrays: Mapping[str, Array]) -> None:
-        data = np.ma.filled(to_numpy(arrays[self.name]), self.least)
+        data = to_numpy(arrays[self.name])
+        if (bad := self.violations(data)) is not None:
+            raise self.refusal(data, bad)
+
+    def violations(self, data: np.ndarray) -> np.ndarray | None:
+        """Which values are bad, if any is."""
+        data = np.ma.filled(data, self.least)
         are_whole = data.dtype.kind != "f" or (data == np.floor(data)).all()
-        if are_whole and data.min() >= self.least and data.max() <= self.most:
-            return
+        if not data.size or (are_whole and data.min() >= self.least and data.max() <= self.most):
+            return None
         bad = ~((data >= self.least) & (data <= self.most) & (data == np.floor(data)) | (data == self.padding))
-        if bad.any():
-            where, position = _first(bad)
-            raise InputError(
-                f"{self.name} holds {data[where]!s} at {position}, but layer {self.layer!r} takes whole numbers from "
-                f"{self.least} to {self.most}. Correct the data or the layer's size. To leave a label out, mask it "
-                "(numpy.ma), or set the head's use_ignore and ignore_label."
-            )
+        return bad if bad.any() else None
+
+    def refusal(self, data: np.ndarray, bad: np.ndarray, first_row: int = 0) -> InputError:
+        where, position = _first(np.atleast_1d(bad), first_row)
+        return InputError(
+            f"{self.name} holds {np.atleast_1d(data)[where]!s} at {position}, but layer {self.layer!r} takes whole "
+            f"numbers from {self.least} to {self.most}. Correct the data or the layer's size. To leave a label out, "
+            "mask it (numpy.ma), or set the head's use_ignore and ignore_label."
+        )
 
 
 @attrs.frozen
-class ProbabilityRule:
+class ComputedIndexCheck:
+    """Indices that the graph computes from the batch, such as its columns. Each counts where its weight is not 0."""
+
+    checks: Sequence[IndexCheck]
+    indices: Computed
+    weights: Sequence[Computed | None]
+
+    def check(self, arrays: Mapping[str, Array]) -> None:
+        if any(np.ma.is_masked(arrays[name]) for name in self.indices.names):
+            return  # What is computed from padding may be anything, and there is no telling where it ends up.
+        for check, data, weight in zip(self.checks, self.indices(arrays), self.weights, strict=True):
+            bad = check.violations(data)
+            if bad is not None and weight:
+                bad &= weight(arrays)[0].reshape(bad.shape) != 0
+            if bad is not None and bad.any():
+                raise check.refusal(data, bad)
+
+
+@attrs.frozen
+class ProbabilityCheck:
     """The input `name` holds probabilities, or `ignored` for all classes of a position."""
 
     name: str
@@ -71,17 +131,18 @@ class ProbabilityRule:
 
 
 @attrs.frozen
-class AlignmentRule:
+class AlignmentCheck:
     """Each row of a CTC loss's label fits into the row's frames. MXNet gives a loss of 0 for one that doesn't."""
 
     layer: str
-    sources: Mapping[str, Tensor]  # The "label" and, where the layer has them, the numbers of "frames" and "letters"
+    keys: Sequence[str]  # "label" and, where the layer has them, the numbers of "frames" and "letters"
+    sources: Computed
     frames: int
     classes: int
     blank: int
 
     def check(self, arrays: Mapping[str, Array]) -> None:
-        found = {key: _computed(tensor, arrays).astype(int) for key, tensor in self.sources.items()}
+        found = {key: values.astype(int) for key, values in zip(self.keys, self.sources(arrays), strict=True)}
         label = found["label"]
         if "letters" in found:
             real = np.arange(label.shape[1]) < found["letters"][:, None]
@@ -104,58 +165,128 @@ class AlignmentRule:
             )
 
 
-def _computed(tensor: Tensor, arrays: Mapping[str, Array]) -> np.ndarray:
-    inputs = {name: np.asarray(to_numpy(arrays[name])) for name in variable_names([tensor])}
-    if tensor.node.is_variable:
-        return inputs[tensor.node.name]
-    with mx.autograd.pause():
-        given = {name: mx.nd.array(values, mx.cpu(), values.dtype) for name, values in inputs.items()}
-        return Graph([tensor]).symbol().eval(mx.cpu(), **given)[0].asnumpy()
+Check: TypeAlias = IndexCheck | ComputedIndexCheck | ProbabilityCheck | AlignmentCheck
 
 
-BatchRule = IndexRule | ProbabilityRule | AlignmentRule
-
-
-def batch_rules(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[BatchRule]:
+def batch_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[Check]:
     """Everything that the graph demands of the values of `inputs`."""
-    rules: list[BatchRule] = [*index_rules(graph, shapes, inputs), *alignment_rules(graph, shapes, inputs)]
+    return [
+        *index_checks(graph, shapes, inputs),
+        *computed_index_checks(graph, shapes, inputs),
+        *alignment_checks(graph, shapes, inputs),
+        *probability_checks(graph, shapes, inputs),
+    ]
+
+
+def probability_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[ProbabilityCheck]:
+    checks = []
     for head in graph.nodes():
-        if head.op in heads.SOFTMAX and shapes[head.inputs[0]] == shapes[head.inputs[1]]:
+        if head.op in heads.SOFTMAX and shapes.get(head.inputs[0], ()) == shapes.get(head.inputs[1]):
             label = heads.origin(head.inputs[1])
             if label.is_variable and label.name in inputs:
                 axis = heads.class_axis(head) if label is head.inputs[1].node else None
-                rules.append(ProbabilityRule(label.name, head.name, axis, heads.ignored_label(head)))
-    return rules
+                checks.append(ProbabilityCheck(label.name, head.name, axis, heads.ignored_label(head)))
+    return checks
 
 
-def alignment_rules(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[AlignmentRule]:
-    """The rules for the CTC losses whose labels and lengths are computed from `inputs` alone."""
-    rules = []
+def alignment_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[AlignmentCheck]:
+    """For the CTC losses whose labels and lengths are computed from `inputs` alone."""
+    checks = []
     for node in graph.nodes():
         if node.op == "CTCLoss" and set(variable_names(node.inputs[1:])) <= set(inputs):
             optional = {"frames": "use_data_lengths", "letters": "use_label_lengths"}
             keys = ["label", *(key for key, option in optional.items() if node.option(option))]
-            sources = Graph.parse(Graph(node.inputs[1:]).symbol()).outputs  # A copy, which no rewrite changes
             frames, _, classes = shapes[node.inputs[0]]
             blank = classes - 1 if node.option("blank_label") == "last" else 0
-            rules.append(AlignmentRule(node.name, dict(zip(keys, sources)), frames, classes, blank))
-    return rules
+            checks.append(AlignmentCheck(node.name, keys, Computed(node.inputs[1:]), frames, classes, blank))
+    return checks
 
 
-def index_rules(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[IndexRule]:
-    """The rules for those `inputs` that reach a layer unchanged, but for their shape."""
-    readers = graph.consumers()
-    return [
-        IndexRule(source.name, node.name, least, most, padding)
-        for node in graph.nodes()
-        for slot, least, most, padding in _ranges(node, [shapes[tensor] for tensor in node.inputs], readers)
-        if (source := heads.origin(node.inputs[slot])).is_variable and source.name in inputs
-    ]
+def index_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[IndexCheck]:
+    """For those `inputs` that reach a layer unchanged, but for their shape, and count at every position."""
+    return [check for check, index, weight in _demands(graph, shapes, inputs) if _is_plain(index, weight)]
 
 
-def _ranges(
-    node: Node, shapes: list[Shape], readers: Mapping[Tensor, list[Node | None]]
-) -> Iterator[tuple[int, int, int, float | None]]:
+def computed_index_checks(
+    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]
+) -> list[ComputedIndexCheck]:
+    """For the other indices that follow from `inputs` alone."""
+    demands = [demand for demand in _demands(graph, shapes, inputs) if not _is_plain(*demand[1:])]
+    if not demands:
+        return []
+    checks, indices, weights = zip(*demands, strict=True)
+    return [ComputedIndexCheck(checks, Computed(indices), [weight and Computed([weight]) for weight in weights])]
+
+
+def _is_plain(index: Tensor, weight: Tensor | None) -> bool:
+    return weight is None and heads.origin(index).is_variable
+
+
+def _demands(
+    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]
+) -> Iterator[tuple[IndexCheck, Tensor, Tensor | None]]:
+    """Each check, the tensor that it is about, and the weight that says at which positions it holds."""
+    for node in graph.nodes():
+        if node.op not in INDEXED or (node.op != "Embedding" and not all(tensor in shapes for tensor in node.inputs)):
+            continue
+        for slot, least, most, padding in _ranges(node, [shapes.get(tensor, ()) for tensor in node.inputs]):
+            index, source = node.inputs[slot], heads.origin(node.inputs[slot])
+            if not (_follows_from(index, inputs) and variable_names([index])):
+                continue
+            masks = _masks(node, graph, inputs) if node.op == "pick" else []
+            weight = _weight(node, masks[0], graph.consumers(), shapes, inputs) if len(masks) == 1 else None
+            if weight or not masks:
+                computed = f"The tensor {source.name!r}, computed from {', '.join(variable_names([index]))},"
+                name = source.name if source.is_variable else computed
+                yield IndexCheck(name, node.name, least, most, padding, node.op == "pick"), index, weight
+
+
+def _follows_from(tensor: Tensor, inputs: Collection[str]) -> bool:
+    """Whether the host can compute a tensor from dense `inputs`, and get what the pass gets."""
+    return all(
+        node.name in inputs and node.options.get("__storage_type__", "0") == "0"
+        if node.is_variable
+        else not kinds.is_random(node)
+        for node in upstream([tensor])
+    )
+
+
+def _masks(pick: Node, graph: Graph, inputs: Collection[str]) -> list[Node]:
+    """The layers after a `pick` that may leave out some of its positions, by their labels or by the batch's weights."""
+    after, labelled, found = {pick}, set(upstream(pick.inputs[1:])), []
+    for node in graph.nodes():
+        others = [tensor for tensor in node.inputs if tensor.node not in after]
+        if node is not pick and any(tensor.node in labelled for tensor in node.inputs):
+            labelled.add(node)
+        if len(others) < len(node.inputs):
+            after.add(node)
+            weighs = node.op in _WEIGHTING and any(t.node in labelled or _follows_from(t, inputs) for t in node.inputs)
+            if weighs or node.op in _SELECTING:
+                found.append(node)
+    return found
+
+
+def _weight(
+    pick: Node, mask: Node, readers: Readers, shapes: Mapping[Tensor, Shape], inputs: Collection[str]
+) -> Tensor | None:
+    """What a `pick`'s positions are multiplied by, if that plainly follows from the batch."""
+    tensor, size = Tensor(pick), math.prod(shapes[pick.inputs[1]])
+    while len(readers[tensor]) == 1 and (reader := readers[tensor][0]) and reader.op in _KEEPING_ORDER:
+        tensor = Tensor(reader)
+    sizes = {math.prod(shapes.get(own, (0,))) for own in (tensor, Tensor(mask))}
+    if readers[tensor] != [mask] or mask.op not in _WEIGHTING or sizes != {size}:
+        return None
+    slot = mask.inputs.index(tensor)
+    weight = mask.inputs[0 if mask.op == "where" else 1 - slot]
+    if not (_follows_from(weight, inputs) and variable_names([weight])):
+        return None
+    shape = shapes[Tensor(mask)]
+    ones = (1,) * (len(shape) - len(shapes[weight]))  # A condition of fewer axes has an entry for each row.
+    weight = op("Reshape", weight, shape=shapes[weight] + ones if mask.op == "where" else ones + shapes[weight])
+    return op("broadcast_to", op("logical_not", weight) if slot == 2 else weight, shape=shape)
+
+
+def _ranges(node: Node, shapes: list[Shape]) -> Iterator[tuple[int, int, int, float | None]]:
     """For each input of the node that is an index: its position, its least and greatest value, and its padding."""
     if node.op == "Embedding":
         yield 0, 0, node.option("input_dim") - 1, -1
@@ -163,14 +294,8 @@ def _ranges(
         yield 1, 0, heads.as_rows(node, shapes[0])[1] - 1, heads.ignored_label(node)
     elif node.op in ("SVMOutput", "softmax_cross_entropy"):
         yield 1, 0, shapes[0][-1] - 1, None
-    elif node.op == "pick":
-        # A label that is also read elsewhere, or whose loss is weighted, may well be masked there.
-        after = readers[Tensor(node)] + [
-            later for reader in readers[Tensor(node)] if reader for later in readers[Tensor(reader)]
-        ]
-        weighted = any(reader and reader.op == "broadcast_mul" for reader in after)
-        if not weighted and len(readers[Tensor(heads.origin(node.inputs[1]))]) == 1:
-            yield 1, 0, shapes[0][node.option("axis", -1)] - 1, None
+    elif node.op == "pick" and "mode" not in node.options:  # With a mode, the user has said what such an index means.
+        yield 1, 0, shapes[0][node.option("axis", -1)] - 1, None
     elif node.op == "CTCLoss":
         yield 1, 0, shapes[0][-1] - 1, -1
         if node.option("use_data_lengths"):
@@ -181,3 +306,7 @@ def _ranges(
         yield len(shapes) - 1, 1, shapes[0][0], None
     elif node.op in ("SequenceLast", "SequenceReverse") and node.option("use_sequence_length"):
         yield 1, int(node.op == "SequenceLast"), shapes[0][node.option("axis", 0)], None
+
+
+AlignmentRule = AlignmentCheck
+alignment_rules, index_rules = alignment_checks, index_checks

@@ -8,6 +8,7 @@ from mxtrain.graph.nodes import Graph, Node, Tensor, op
 
 BATCH_NORMS = frozenset({"BatchNorm", "BatchNorm_v1", "_contrib_BatchNormWithReLU", "_contrib_SyncBatchNorm"})
 RUNNING_MEAN = 3  # Its position among the inputs of every kind of BatchNorm
+STEADY_SAMPLE = 0.6  # What stands for every random number in a trial
 _SAMPLERS = ("_random", "_sample", "_shuffle", "_image_random", "_npx__image_random")
 _NUMPY_SAMPLERS = frozenset(
     f"_npi_{name}"
@@ -19,7 +20,7 @@ _NUMPY_SAMPLERS = frozenset(
 
 
 def may_be_random(operator: str) -> bool:
-    return always_random(Node(operator, "")) or operator in ("Dropout", "RNN", "LeakyReLU", "Custom")
+    return is_sampler(operator) or operator in ("Dropout", "RNN", "LeakyReLU", "Custom")
 
 
 def always_random(node: Node) -> bool:
@@ -33,6 +34,35 @@ def is_random(node: Node) -> bool:
     if node.op in ("RNN", "Dropout"):
         return node.option("p", 0.5 if node.op == "Dropout" else 0) > 0
     return always_random(node) or node.op == "Custom" or node.option("act_type") == "rrelu" or bool(node.subgraphs)
+
+
+def is_sampler(operator: str) -> bool:
+    return always_random(Node(operator, ""))
+
+
+def may_be_unsteady(operator: str) -> bool:
+    return may_be_random(operator) or operator in BATCH_NORMS or operator == "Embedding"
+
+
+def steady_options(node: Node) -> dict[str, str]:
+    """The options with which a layer trains without random numbers or the batch's statistics, on dense arrays."""
+    if node.op in ("Dropout", "RNN"):
+        return {"p": "0"}
+    if node.op in BATCH_NORMS:
+        return {"use_global_stats": "True"}
+    if node.option("sparse_grad"):
+        return {"sparse_grad": "False"}
+    return {"act_type": "leaky"} if node.option("act_type") == "rrelu" else {}
+
+
+def make_steady(graph: Graph) -> bool:
+    """Ready a graph for a trial, whose results are compared with another's. Returns whether it has changed."""
+    nodes = graph.nodes()
+    for node in nodes:
+        node.options |= steady_options(node)
+        if is_sampler(node.op):
+            graph.replace(Tensor(node), op("_plus_scalar", op("zeros_like", Tensor(node)), scalar=STEADY_SAMPLE))
+    return any(steady_options(node) or is_sampler(node.op) for node in nodes)
 
 
 def freeze_statistics(graph: Graph, frozen: Collection[str]) -> None:

@@ -156,6 +156,13 @@ class Graph:
             readers[tensor].append(None)
         return readers
 
+    def structure(self) -> list[object]:
+        """What the graph computes, apart from its operators' names."""
+        order = {node: index for index, node in enumerate(self.nodes())}
+        steps = [(node.name if node.is_variable else node.op, dict(node.options), node.inputs) for node in order]
+        steps.append(("", {}, self.outputs))
+        return [(kind, options, [(order[t.node], t.output) for t in inputs]) for kind, options, inputs in steps]
+
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Make the readers of `old` read `new`, which may itself be computed from `old`."""
         for node in self.nodes():

@@ -4,25 +4,39 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import attrs
 import mxnet as mx
+import numpy as np
 from numpy.typing import DTypeLike
 
 from mxtrain.errors import InputError, ShapeError, listed, unknown_name
-from mxtrain.graph import heads, kinds, masking
-from mxtrain.graph.indices import BatchRule, batch_rules
-from mxtrain.graph.nets import BlockNet, Mode, SymbolNet
-from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream, variable, variable_names
+from mxtrain.graph import heads, kinds
+from mxtrain.graph.indices import Check, batch_checks
+from mxtrain.graph.losses import Losses, silence
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable, variable_names
+from mxtrain.graph.reduction import Term
 from mxtrain.graph.rows import Example, fit_to_batch
 from mxtrain.graph.scaling import Scaling
-from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
+from mxtrain.graph.shapes import Shape
 
+# "evaluate" computes the outputs and the loss of training, with BatchNorm and Dropout in inference mode.
+Mode = Literal["train", "evaluate", "predict"]
 # A result of a pass: ("output", index), ("fetch", name), ("gradient", name), ("label", index of the head's output),
-# or ("totals", 0), which holds the loss and, where the heads divide by it, the number of valid positions.
+# ("totals", 0), which holds `Losses.totals`, or in a trial ("head input", "TERM.INDEX") for a CustomOp head.
 Slot = tuple[str, str | int]
 Named = TypeVar("Named")
+OUT_GRAD = f"{PREFIX}out_grad"
+
+
+def out_grad_name(index: int) -> str:
+    """The input that holds the gradient that the user gives for an output."""
+    return f"{OUT_GRAD}{index}"
+
+
+def out_grad_dtype(dtypes: Mapping[str, DTypeLike]) -> str:
+    return "float64" if np.float64 in dtypes.values() else "float32"
 
 
 @attrs.frozen(cache_hash=True)
@@ -38,6 +52,7 @@ class Request:
     scaling: Scaling = Scaling()
     watched: bool = False
     example: Example | None = None
+    trial: bool = False  # Its results are compared with another pass's, so it uses no random numbers.
 
 
 @attrs.frozen
@@ -56,9 +71,14 @@ class Outline:
 
     output_names: list[str]
     targets: list[Target] = attrs.field(factory=list)  # The default for a metric comes first.
-    sums: bool = False  # The loss is a sum over the batch, not a mean
-    gradient_sums: bool = False  # So is the gradient
-    splits: bool = True  # The parts of a batch can be combined: no sum is mixed with a mean
+    terms: list[Term] = attrs.field(factory=list)
+    custom_heads: dict[int, Node] = attrs.field(factory=dict)  # In a trial, by the index of their terms
+
+    @classmethod
+    def of_block(cls, outputs: int, terms: list[Term]) -> Outline:
+        """For a block that has no graph."""
+        names = [f"output{index}" for index in range(outputs)] if outputs > 1 else ["output"]
+        return cls(names, [Target(index) for index in range(outputs)], terms)
 
 
 @attrs.define
@@ -69,7 +89,7 @@ class Objective:
     graph: Graph
     outline: Outline
     slots: list[Slot] = attrs.field(factory=list)
-    rules: list[BatchRule] = attrs.field(factory=list)
+    checks: list[Check] = attrs.field(factory=list)
     probes: dict[str, str] = attrs.field(factory=dict)  # Fetched gradient -> the zero input that receives it
     resized: mx.sym.Symbol | None = None  # Has the shapes of `symbol`'s tensors, if that fixes another batch size
     gradient_scale: float = 1.0  # What is left to apply to the gradients, for heads with no grad_scale
@@ -77,16 +97,6 @@ class Objective:
     def emit(self, kind: str, key: str | int, tensor: Tensor, blocked: bool = True) -> None:
         self.graph.outputs.insert(len(self.slots), op("BlockGrad", tensor) if blocked else tensor)
         self.slots.append((kind, key))
-
-
-def require_head(symbol: mx.sym.Symbol | None) -> None:
-    """Refuse a graph that can't be trained, or a block with neither a graph nor a loss."""
-    if symbol is None or not heads.find_heads(Graph.parse(symbol).outputs):
-        outputs = "" if symbol is None else f"; its outputs are: {listed(symbol.list_outputs())}"
-        raise InputError(
-            f"The net has no loss head to train on{outputs}. End a Symbol in softmax_output, a regression output or "
-            "mx.sym.MakeLoss(loss). Give a Gluon block a loss=."
-        )
 
 
 @contextlib.contextmanager
@@ -109,22 +119,17 @@ def resolve(name: str, named: Mapping[str, Named]) -> Named | None:
 
 
 def build(
-    net: SymbolNet | BlockNet,
+    symbol: mx.sym.Symbol,
+    visible: int,
     request: Request,
     param_shapes: Mapping[str, Shape],
     dtypes: Mapping[str, DTypeLike],
     labels: Collection[str],
     frozen: Collection[str],
 ) -> Objective:
-    """Build the graph of a pass."""
+    """Build the graph of a pass. The first `visible` outputs of `symbol` are the net's, and the rest a Gluon loss's."""
     given = dict(request.shapes)
     known = {**param_shapes, **given}
-    if request.mode == "predict":
-        symbol = net.forward(request.key)
-        visible = len(symbol)
-    else:
-        as_written = request.example.shapes(known, request.rows) if request.example else known
-        symbol, visible = net.with_loss(request.key, as_written, request.masked, request.mode)
     graph, named = Graph.parse_with_names(symbol) if request.fetch else (Graph.parse(symbol), {})
     kinds.zero_rnn_states(graph, known)
     absent = [name for name in variable_names(graph.outputs) if name not in known and name not in labels]
@@ -134,11 +139,14 @@ def build(
             "have. Make the Session with the bucket_key whose net has every parameter."
         )
     objective = Objective(symbol, Graph([]), Outline(symbol.list_outputs()[:visible]))
-    found = heads.find_heads(graph.outputs)
-    if len(graph.outputs) > visible:  # A block's loss follows its outputs, so a CustomOp among those is no head.
-        found = [head for head in found if head.op != "Custom"]
+    steered = {index: t for index, t in enumerate(graph.outputs[:visible]) if out_grad_name(index) in given}
+    gluon_heads = [heads.origin(tensor) for tensor in graph.outputs[visible:]]
+    # As under a Trainer, a Gluon loss is all that is differentiated, and a CustomOp below it is no head.
+    ends = graph.outputs[visible:] or graph.outputs
+    found = [head for head in heads.find_heads(ends) if head.op != "Custom" or Tensor(head) not in steered.values()]
+    idle = [node for node in graph.nodes() if node.op in heads.LABELLED | heads.MAKE_LOSS and node not in found]
     missing = {name for name in labels if name not in given}
-    for index, head in enumerate(found if missing else []):
+    for index, head in enumerate(found + idle if missing else []):
         _free_from_labels(head, missing, index)
 
     fetched = _fetch(objective, request, graph, named)
@@ -167,14 +175,53 @@ def build(
             "that follow from the inputs' shapes. Multiply by a mask instead of selecting with it."
         )
     heads.check_softmax_axes(objective.graph, shapes)
-    objective.rules = batch_rules(objective.graph, shapes, given)
+    objective.checks = batch_checks(objective.graph, shapes, given)
     sources = {}
     if request.mode != "predict":
-        sources = {head: heads.origin(head.inputs[1]).name for head in found if head.op in heads.LABELLED}
-        _add_losses(objective, request, found, [tensor.node for tensor in graph.outputs[visible:]], shapes, dtypes)
+        sources = {head: heads.origin(head.inputs[1]).name for head in found + idle if head.op in heads.LABELLED}
+        rowwise = request.example.places(given, request.rows) if request.example else given
+        losses = Losses(objective.graph, shapes, rowwise, request.rows, request.scaling, request.trial)
+        losses.add_heads(found, gluon_heads, request.masked, dtypes)
+        for head in idle:
+            silence(head)
+        if steered:
+            dtype = out_grad_dtype(dtypes)
+            losses.add_given([_with_gradient(*pair, shapes, given) for pair in steered.items()], dtype)
+        objective.outline.terms, objective.gradient_scale = losses.terms, losses.gradient_scale
+        if totals := losses.totals:
+            objective.emit("totals", 0, totals)
     _add_targets(objective, list(outputs.values()), sources, given)
     kinds.freeze_statistics(objective.graph, frozen)
+    if request.trial:
+        _ready_for_trial(objective, found)
     return objective
+
+
+def _with_gradient(
+    index: int, output: Tensor, shapes: Mapping[Tensor, Shape], given: Mapping[str, Shape]
+) -> tuple[Tensor, Tensor]:
+    if (head := heads.origin(output)).op in heads.LABELLED | heads.MAKE_LOSS:
+        raise InputError(
+            f"Output {index} comes from the head {head.name!r}, which defines its own gradient. Give None for it in "
+            "out_grads."
+        )
+    check_out_grad(index, given[out_grad_name(index)], shapes[output])
+    return output, variable(out_grad_name(index))
+
+
+def check_out_grad(index: int, given: Shape, output: Shape) -> None:
+    if given != output:
+        raise ShapeError(f"out_grads[{index}] has shape {given}, but output {index} has {output}.")
+
+
+def _ready_for_trial(objective: Objective, found: list[Node]) -> None:
+    """A CustomOp head has no loss to compare, so its inputs are put out, from which its gradient can be computed."""
+    for term, head in enumerate(found):
+        if head.op == "Custom":
+            objective.outline.custom_heads[term] = attrs.evolve(head, options=dict(head.options))
+            for index, tensor in enumerate(head.inputs):
+                objective.emit("head input", f"{term}.{index}", tensor)
+    kinds.make_steady(objective.graph)
 
 
 def _free_from_labels(head: Node, missing: Collection[str], index: int) -> None:
@@ -201,78 +248,6 @@ def _fetch(objective: Objective, request: Request, graph: Graph, named: Mapping[
         else:
             raise unknown_name("tensor", name, named)
     return fetched
-
-
-def _add_losses(
-    objective: Objective,
-    request: Request,
-    found: list[Node],
-    gluon_losses: Collection[Node],
-    shapes: Mapping[Tensor, Shape],
-    dtypes: Mapping[str, DTypeLike],
-) -> None:
-    """Compute the mean loss in the graph, and scale each head so that the gradient is that loss's."""
-    outline, scaling = objective.outline, request.scaling
-    reductions = set()
-    for head in found:
-        summed = _sums_rows(head, shapes, request)
-        reductions |= {"sum"} if summed else heads.reductions(head, shapes, dict(request.shapes))
-    outline.sums, outline.splits = reductions == {"sum"}, len(reductions) < 2
-    if any(head.op in ("Custom", "SVMOutput") for head in found):
-        objective.gradient_scale = scaling.of_loss(request.rows, outline.sums)
-    for head in found:  # A CustomOp that computes a Gluon loss may ignore the gradient from above.
-        if _averages(head) and heads.origin(head.inputs[0]).op == "Custom":
-            objective.gradient_scale = scaling.of_loss(shapes[head.inputs[0]][0], outline.sums)
-    # A MakeLoss inside another has its own gradient, but its value is already part of the outer one's.
-    inner = set(upstream((head.inputs[0] for head in found if head.op in heads.MAKE_LOSS), stop=["BlockGrad"]))
-    types = tensor_dtypes(objective.graph, dtypes) if request.masked else {}
-
-    terms, counts = [], []
-    for head in found:
-        # MakeLoss counts the rows of a one-dimensional loss as one.
-        shape = shapes[head.inputs[0]] if head.inputs else ()
-        undivided = _averages(head) and len(shape) == 1
-        if request.masked:
-            loss = masking.masked_loss(head, shapes, types[Tensor(head)].name, request.masked, request.rows)
-        else:
-            loss = heads.head_loss(head, shapes)
-        counts.append(loss.count)
-        outline.gradient_sums |= scaling.gradient_sums(outline.sums, loss.normalised)
-        if loss.value is None:
-            continue
-        own_scale, rows = head.option("grad_scale", 1.0), 1 if loss.normalised else request.rows
-        if scaling.rescaled and head in gluon_losses and not (loss.normalised or request.masked):
-            rows = shape[0]  # What "batch" normalization would have divided the reported loss by
-        term = heads.times(loss.value, own_scale / rows * loss.factor)
-        if head not in inner or head.op not in heads.MAKE_LOSS:
-            terms.append(op("elemwise_div", term, op("_maximum_scalar", loss.count, scalar=1)) if loss.count else term)
-        scale = own_scale * scaling.of_loss(shape[0] if undivided else rows, outline.sums) / objective.gradient_scale
-        head.op = "MakeLoss" if head.op == "make_loss" else head.op
-        head.options["grad_scale"] = repr(float(scale))
-    if terms:
-        totals = op("add_n", *terms, num_args=len(terms)) if terms[1:] else terms[0]
-        objective.emit(
-            "totals", 0, op("Concat", totals, counts[0], dim=0, num_args=2) if counts[0] and all(counts) else totals
-        )
-
-
-def _averages(head: Node) -> bool:
-    return head.op == "MakeLoss" and head.option("normalization") == "batch"
-
-
-def _sums_rows(head: Node, shapes: Mapping[Tensor, Shape], request: Request) -> bool:
-    """Whether the head averages over an axis that is not the batch's, as with a loss of shape (time, rows)."""
-    if not _averages(head) or request.example is None:
-        return False
-    loss, graph = head.inputs[0], Graph(head.inputs[:1])
-    if len(shapes[loss]) != 2 or shapes[loss][1] % request.rows:
-        return False
-    known = {node.name: shapes[Tensor(node)] for node in graph.nodes() if node.is_variable}
-    try:
-        doubled = tensor_shapes(graph, Example(2 * request.rows, request.example.axes).shapes(known, request.rows))
-    except ShapeError:
-        return False
-    return doubled.get(loss) == (shapes[loss][0], 2 * shapes[loss][1])
 
 
 def _add_targets(

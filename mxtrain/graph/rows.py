@@ -54,7 +54,7 @@ class Example:
 
 @attrs.frozen
 class Place:
-    """Along `axis`, each row has `run` entries side by side. If the axis is longer, the rows then come round again."""
+    """`axis` is laid out as (repeats, batch, run): each row has `run` entries side by side, once or several times."""
 
     axis: int
     run: int = 1
@@ -75,9 +75,9 @@ class Place:
         return (*shape[: self.axis], shape[self.axis] // rows * new_rows, *shape[self.axis + 1 :])
 
     def unfolded(self, shape: Shape, rows: int) -> Shape:
-        """`shape` with three axes in place of `axis`: the rounds, the rows and the run."""
-        rounds = shape[self.axis] // (rows * self.run)
-        return (*shape[: self.axis], rounds, rows, self.run, *shape[self.axis + 1 :])
+        """`shape` with three axes in place of `axis`: the repeats, the rows and the run."""
+        repeats = shape[self.axis] // (rows * self.run)
+        return (*shape[: self.axis], repeats, rows, self.run, *shape[self.axis + 1 :])
 
 
 def fit_to_batch(
@@ -112,7 +112,7 @@ def fit_to_batch(
 
 
 def row_places(graph: Graph, given: Mapping[str, Shape], rows: int, axes: Axes) -> dict[Tensor, Place]:
-    """Where the rows lie in a graph that takes two or more, as far as they can be followed. This alters `graph`."""
+    """Where the rows lie in a graph that takes two or more. This alters `graph`."""
     fewer = Example(rows - 1, axes).shapes(given, rows)
     walk = _Walk(graph, fewer, rows - 1, Example(rows, axes), {})
     for node in graph.nodes():
@@ -292,8 +292,8 @@ class _Walk:
 
     def _cut(self, tensor: Tensor, place: Place) -> Tensor:
         full = self._full[tensor]
-        rounds = op("Reshape", tensor, shape=(-1, self._full_rows, place.stride(full)))
-        kept = op("slice_axis", rounds, axis=1, begin=0, end=self._rows)
+        repeats = op("Reshape", tensor, shape=(-1, self._full_rows, place.stride(full)))
+        kept = op("slice_axis", repeats, axis=1, begin=0, end=self._rows)
         return op("Reshape", kept, shape=place.resized(full, self._full_rows, self._rows))
 
     def _mixed(self, node: Node) -> ShapeError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import attrs
@@ -10,9 +10,11 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.arrays import Array, to_numpy
+from mxtrain.errors import MXTrainError
+from mxtrain.graph import batch_axis
 from mxtrain.graph.anatomy import Origin
-from mxtrain.graph.nets import Mode
-from mxtrain.graph.objective import Outline, Request, Slot
+from mxtrain.graph.objective import OUT_GRAD, Mode, Outline, Request, Slot
+from mxtrain.graph.reduction import Reduction, Term, weights
 from mxtrain.graph.rows import Example
 from mxtrain.graph.scaling import Scaling
 from mxtrain.graph.shapes import Shape
@@ -27,6 +29,13 @@ Values: TypeAlias = dict[Slot, Array]
 Sums: TypeAlias = "dict[str, mx.nd.NDArray | torch.Tensor]"  # Of gradients, in the arrays that a runner computes with
 
 
+_SAMPLE_ROWS = 5
+
+
+class OperatorError(MXTrainError, mx.MXNetError):
+    """MXNet has refused to compute a layer."""
+
+
 @attrs.define
 class Batch:
     """Arrays in the dtypes that the net takes, with no padding rows. Labels are NumPy arrays, and may be masked."""
@@ -37,21 +46,44 @@ class Batch:
     labels: Sequence[str]  # Their names
     key: Hashable = None  # Of the bucket
     example: Example | None = None  # The size that the graph was written for
-    whole: Batch | None = None  # What a device's part was cut from
+    first_row: int | None = None  # For a device's part: where it starts in the batch
+
+    @property
+    def usual_axis(self) -> int:
+        """The first input's batch axis."""
+        return next(iter(self.axes.values()))
+
+    @property
+    def masked(self) -> tuple[str, ...]:
+        return tuple([name for name, array in self.arrays.items() if isinstance(array, np.ma.MaskedArray)])
+
+    @property
+    def has_out_grads(self) -> bool:
+        return any(name.startswith(OUT_GRAD) for name in self.arrays)
+
+    def without_out_grads(self) -> Batch:
+        return attrs.evolve(self, arrays={n: array for n, array in self.arrays.items() if not n.startswith(OUT_GRAD)})
+
+    def _layouts(self) -> Iterator[tuple[str, batch_axis.Layout]]:
+        for name in self.axes.keys() & self.arrays.keys():
+            if layout := batch_axis.of_input(self.arrays[name].shape, self.axes[name], self.rows, self.usual_axis > 0):
+                yield name, layout
 
     def part(self, start: int, stop: int) -> Batch:
         """The rows from `start` to `stop`."""
-        arrays, time_major = dict(self.arrays), bool(next(iter(self.axes.values())))
-        for name in self.axes.keys() & arrays.keys():
-            array = arrays[name]
-            axis = min(self.axes[name], array.ndim - 1)
-            each, rest = divmod(array.shape[axis], self.rows)  # Labels may come flat, several to a row.
-            if not rest and each > 1 and time_major and array.ndim == 1:
-                arrays[name] = array.reshape(each, -1)[:, start:stop].reshape(-1)
-            elif not rest:
-                rows = slice(start * each, stop * each)
-                arrays[name] = array[(slice(None),) * axis + (rows,)] if axis else array[rows]
-        return Batch(arrays, stop - start, self.axes, self.labels, self.key, self.example)
+        parts = {name: layout.cut(self.arrays[name], self.rows, start, stop) for name, layout in self._layouts()}
+        return Batch(self.arrays | parts, stop - start, self.axes, self.labels, self.key, self.example)
+
+    def sample(self, most: int = _SAMPLE_ROWS) -> tuple[Batch, Batch, Batch]:
+        """For a trial: the first few rows, and two parts of those. A single row gets a made-up neighbour."""
+        whole = self.part(0, min(self.rows, most)).without_out_grads()
+        if whole.rows == 1:
+            for name, layout in list(whole._layouts()):
+                row = to_numpy(whole.arrays[name])
+                are_ids = name in self.labels or (row == np.floor(row)).all()
+                whole.arrays[name] = layout.join(name, [row, row if are_ids else row / 2], [1, 1])
+            whole.rows = 2
+        return whole, whole.part(0, whole.rows // 2), whole.part(whole.rows // 2, whole.rows)
 
 
 class Observer(Protocol):
@@ -79,6 +111,22 @@ class Observer(Protocol):
 
 
 @attrs.frozen
+class Split:
+    """How the loss of a batch follows from those of its parts."""
+
+    terms: tuple[Term, ...] = ()
+    reductions: tuple[Reduction, ...] = ()  # One for each term
+    said: Reduction | None = None  # The user's word, for whatever can't be verified
+
+    def weights(self, index: int, parts: Sequence[Outputs]) -> list[float]:
+        """Each part's factor in the value, and the gradient, of one of the whole batch's terms."""
+        if index >= len(self.terms):
+            return weights(Term(""), "mean", [part.rows for part in parts])
+        term = self.terms[index]
+        return weights(term, self.reductions[index], [part.size(index, term) for part in parts])
+
+
+@attrs.frozen
 class Task:
     """What to do with a batch. A runner calls `seed.apply()` before it draws random numbers in training."""
 
@@ -87,15 +135,14 @@ class Task:
     fetch: tuple[str, ...] = ()
     observers: Sequence[Observer] = ()
     seed: Seed | None = None
+    split: Split | None = Split()  # With None, one device takes the whole batch.
+    trial: bool = False  # The pass draws no random numbers, and leaves no mark on a block.
 
     def request(self, batch: Batch) -> Request:
         """All that decides the graph for this task and batch."""
         shapes = tuple([(name, array.shape) for name, array in batch.arrays.items()])
-        masked = tuple([name for name, array in batch.arrays.items() if isinstance(array, np.ma.MaskedArray)])
-        watched = bool(self.observers)
-        return Request(
-            self.mode, shapes, batch.rows, batch.key, masked, self.fetch, self.scaling, watched, batch.example
-        )
+        settings = self.fetch, self.scaling, bool(self.observers), batch.example, self.trial
+        return Request(self.mode, shapes, batch.rows, batch.key, batch.masked, *settings)
 
 
 @attrs.define
@@ -105,17 +152,30 @@ class Outputs:
     outline: Outline
     values: Values
     rows: int
-    loss: float | None  # None if no head's loss is known
-    weight: float  # What the loss is a mean over: rows, or valid positions
+    losses: Sequence[float | None] = ()  # Of each of the outline's terms, where it is known
+    counts: Sequence[float | None] = ()  # The valid positions of each term that is divided by them
     trained: Sequence[str] = ()  # The parameters that got a gradient
 
     @classmethod
     def of_graph(cls, outline: Outline, values: Values, rows: int, trained: Sequence[str]) -> Outputs:
         """From the values in an Objective's slots."""
-        if ("totals", 0) not in values:
-            return cls(outline, values, rows, None, rows, trained)
-        loss, *count = to_numpy(values.pop(("totals", 0))).tolist()
-        return cls(outline, values, rows, loss, count[0] if count else rows, trained)
+        totals = iter(to_numpy(values.pop(("totals", 0))).tolist() if ("totals", 0) in values else ())
+        losses, counts = [], []
+        for term in outline.terms:
+            losses.append(next(totals) if term.known else None)
+            counts.append(next(totals) if term.count else None)
+        return cls(outline, values, rows, losses, counts, trained)
+
+    @property
+    def loss(self) -> float | None:
+        """None if no term's value is known."""
+        values = [loss for loss, term in zip(self.losses, self.outline.terms) if loss is not None and term.reported]
+        return sum(values) if values else None
+
+    def size(self, index: int, term: Term) -> float:
+        """What a term is a mean over: the rows, or its valid positions."""
+        count = self.counts[index] if term.count and index < len(self.counts) else None
+        return self.rows if count is None else count
 
 
 class Workers(NamedTuple):
@@ -141,7 +201,7 @@ class Runner(Protocol):
         """Whether the last run's outputs, gradients and running statistics hold no NaN and no infinity."""
 
     def undo(self) -> None:
-        """Put the running statistics back to where they were before this step's run."""
+        """Put the running statistics, and a block's own state, back to where they were before the last run."""
 
     def add_gradients(self, sums: Sums, names: Sequence[str], factor: float) -> None:
         """Add these `grads`, times `factor`, to `sums`. A sum that is missing counts as zero."""

@@ -1,8 +1,10 @@
-"""The private names of MXNet that let a Session call a Gluon block on its own terms, and leave it as it was."""
+"""Temporary patches of MXNet that intercept a block's operator calls, and swap its arrays and compiled graphs."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -11,12 +13,12 @@ from typing import Any
 import attrs
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB
+from mxnet.base import _LIB, check_call
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray, register
 
 from mxtrain.runtime.modes import classic
-from mxtrain.runtime.private import operator_handle
+from mxtrain.runtime.private import operator_handle, operator_names
 
 # A Parameter's arrays, and a recurrent cell's counts for naming its steps
 _GLUONS_OWN = frozenset({"_data", "_grad", "_deferred_init", "_counter", "_init_counter"})
@@ -40,6 +42,7 @@ def unhybridized(blocks: Iterable[Block]) -> Iterator[None]:
 
 
 def compiled_graphs(blocks: Iterable[Block]) -> list[object]:
+    """What each hybridized one has compiled. That is None until it is called."""
     return [block._cached_op for block in blocks if is_hybridized(block)]
 
 
@@ -103,9 +106,6 @@ class Attributes:
             for key in live.keys() - _GLUONS_OWN
             if not _same(live[key], saved.get(key))
         ]
-
-    def arrays_changed(self) -> bool:
-        return bool(self._overwritten()) or any(isinstance(value, NDArray) for _, value in self.replaced())
 
     def _overwritten(self) -> list[tuple[NDArray, np.ndarray]]:
         return [
@@ -177,12 +177,14 @@ def take_fresh_gradient(array: NDArray) -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(holder: object, name: str, stand_in: Callable[..., object]) -> Iterator[None]:
+def replaced(holder: object, name: str, stand_in: Callable[..., object]) -> Iterator[None]:
     """Send this thread's calls of a function to `stand_in(function, ...)`."""
     function, thread = getattr(holder, name), threading.get_ident()
 
-    def call(*args: object) -> object:
-        return stand_in(function, *args) if threading.get_ident() == thread else function(*args)
+    def call(*args: object, **kwargs: object) -> object:
+        if threading.get_ident() == thread:
+            return stand_in(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     setattr(holder, name, call)
     try:
@@ -196,28 +198,46 @@ class ModeUse:
     """What a block's own code did with autograd's mode."""
 
     asked: bool = False  # It called is_training() or is_recording().
-    switched: bool = False  # It entered a scope such as autograd.pause().
 
 
 @contextlib.contextmanager
-def mode_answered(training: bool) -> Iterator[ModeUse]:
-    """Give `training` as the answer of `is_training()` and `is_recording()`. Operators still go by the real mode."""
+def mode_answered(training: bool | None, on_scope: Callable[[bool], None] = lambda _: None) -> Iterator[ModeUse]:
+    """Answer `is_training()` and `is_recording()` with `training`, unless that is None.
+
+    Operators still go by the real mode. `on_scope` is told each mode that the code sets, as with `autograd.pause()`.
+    """
     use = ModeUse()
 
-    def answer(_: object, result: Any) -> int:
-        use.asked, result._obj.value = True, training
+    def answer(function: Callable[..., int], result: Any) -> int:
+        use.asked = True
+        if training is None:
+            return function(result)
+        result._obj.value = training
         return 0
 
-    def switch(function: Callable[..., int], *args: object) -> int:
-        use.switched = True
-        return function(*args)
+    def switch(function: Callable[..., int], mode: Any, previous: object) -> int:
+        on_scope(bool(mode.value))
+        return function(mode, previous)
 
     with (
-        _replaced(_LIB, "MXAutogradIsTraining", answer),
-        _replaced(_LIB, "MXAutogradIsRecording", answer),
-        _replaced(_LIB, "MXAutogradSetIsTraining", switch),
+        replaced(_LIB, "MXAutogradIsTraining", answer),
+        replaced(_LIB, "MXAutogradIsRecording", answer),
+        replaced(_LIB, "MXAutogradSetIsTraining", switch),
     ):
         yield use
+
+
+@functools.cache
+def own_operator_names() -> list[str]:
+    """The operators under the names that graphs have for them, and without their aliases."""
+    names = set()
+    for alias in operator_names():
+        name, count, text = ctypes.c_char_p(), ctypes.c_uint(), ctypes.c_char_p()
+        arguments = [ctypes.byref(ctypes.POINTER(ctypes.c_char_p)()) for _ in range(3)]
+        unwanted = ctypes.byref(text), ctypes.byref(count), *arguments, ctypes.byref(text), ctypes.byref(text)
+        check_call(_LIB.MXSymbolGetAtomicSymbolInfo(operator_handle(alias), ctypes.byref(name), *unwanted))
+        names.add((name.value or b"").decode())
+    return sorted(names)
 
 
 @attrs.define
@@ -228,21 +248,25 @@ class Call:
     inputs: list[NDArray]
     options: dict[str, object]
     has_out: bool = False  # The caller has given an array to write into.
+    run: Callable[[], Any] = attrs.field(init=False, repr=False)  # Makes the call, for a hook that wants its result
 
 
-Hook = Callable[
-    [Call], object
-]  # What it returns, unless that is None, is the call's result in place of the operator's.
+# What it returns, unless that is None, is the call's result in place of the operator's.
+Hook = Callable[[Call], object]
 
 
 class OperatorHooks:
-    """Functions that see this thread's calls of chosen operators. A hybridized block's operators are not seen."""
+    """Functions that see this thread's calls of chosen operators. A hybridized block's operators are not seen.
 
-    def __init__(self, hooks: Mapping[str, Hook]) -> None:
-        self._hooks = {operator_handle(operator).value: (operator, hook) for operator, hook in hooks.items()}
+    `before_write` is shown each array that any operator is about to write into.
+    """
+
+    def __init__(self, hooks: Mapping[str, Hook], before_write: Callable[[NDArray], None] | None = None) -> None:
+        self._hooks = {operator_handle(name).value: (name, hook) for name, hook in hooks.items()}
+        self._before_write = before_write
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
-        return _replaced(register, "_imperative_invoke", self._invoke)
+        return replaced(register, "_imperative_invoke", self._invoke)
 
     def _invoke(
         self,
@@ -251,16 +275,60 @@ class OperatorHooks:
         inputs: list[NDArray],
         keys: list[str],
         values: list[object],
-        *rest: object,
+        *rest: Any,
     ) -> object:
+        if rest[0] is not None and self._before_write:
+            self._before_write(rest[0])
         if handle not in self._hooks:
             return invoke(handle, inputs, keys, values, *rest)
-        operator, hook = self._hooks[handle]
-        call = Call(operator, list(inputs), dict(zip(keys, values, strict=True)), rest[0] is not None)
-        result = hook(call)
-        if result is None:
-            return invoke(handle, call.inputs, list(call.options), list(call.options.values()), *rest)
-        return result
+        name, hook = self._hooks[handle]
+        call = Call(name, list(inputs), dict(zip(keys, values, strict=True)), rest[0] is not None)
+        call.run = lambda: invoke(handle, call.inputs, list(call.options), list(call.options.values()), *rest)
+        try:
+            result = hook(call)
+            return call.run() if result is None else result
+        finally:
+            del call.run  # The cycle would keep the inputs' memory until the next garbage collection.
+
+
+@contextlib.contextmanager
+def assignments_noted(before_write: Callable[[NDArray], None]) -> Iterator[None]:
+    """Show `before_write` each array that is about to be written with `array[...] =`, as `set_data` does."""
+
+    def assign(function: Callable[..., None], array: NDArray, *args: object) -> None:
+        before_write(array)
+        function(array, *args)
+
+    with replaced(NDArray, "__setitem__", assign), replaced(mx.np.ndarray, "__setitem__", assign):
+        yield
+
+
+@contextlib.contextmanager
+def host_reads_noted(note: Callable[[], None]) -> Iterator[None]:
+    """Call `note` whenever an array's values are about to be read into Python, as by `asscalar()` or an `if`."""
+
+    def read(function: Callable[..., int], *args: object) -> int:
+        note()
+        return function(*args)
+
+    with replaced(_LIB, "MXNDArraySyncCopyToCPU", read):
+        yield
+
+
+@contextlib.contextmanager
+def array_uses_noted(note: Callable[[], None]) -> Iterator[None]:
+    """Call `note` whenever an array is about to be computed, read or written."""
+
+    def use(function: Callable[..., object], *args: object) -> object:
+        note()
+        return function(*args)
+
+    with (
+        host_reads_noted(note),
+        replaced(_LIB, "MXNDArraySyncCopyFromCPU", use),
+        replaced(register, "_imperative_invoke", use),
+    ):
+        yield
 
 
 def graph_hook(
@@ -274,7 +342,7 @@ def graph_hook(
         result = None if block is None else hook(block._cached_graph[1], arrays)
         return function(compiled, *arrays) if result is None else result
 
-    return _replaced(mx.nd.CachedOp, "__call__", call) if hybrid else contextlib.nullcontext()
+    return replaced(mx.nd.CachedOp, "__call__", call) if hybrid else contextlib.nullcontext()
 
 
 class Views:
@@ -290,9 +358,9 @@ class Views:
     def noted(self) -> Iterator[None]:
         self._handles.clear()
         with (
-            _replaced(_LIB, "MXNDArrayReshape64", self._note),
-            _replaced(_LIB, "MXNDArraySlice", self._note),
-            _replaced(_LIB, "MXNDArrayAt", self._note),
+            replaced(_LIB, "MXNDArrayReshape64", self._note),
+            replaced(_LIB, "MXNDArraySlice", self._note),
+            replaced(_LIB, "MXNDArrayAt", self._note),
         ):
             yield
 

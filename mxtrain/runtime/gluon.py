@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block, Parameter
 
 from mxtrain.errors import InputError
@@ -29,9 +31,45 @@ def attribute_parameters(roots: Iterable[Block]) -> list[Parameter]:
     return [parameter for block in descendants(roots) for parameter in block._reg_params.values()]
 
 
-def class_axis(loss: Block) -> int | None:
-    """The axis of the classes, if the loss is Gluon's cross-entropy on class ids."""
-    return loss._axis if type(loss) is mx.gluon.loss.SoftmaxCrossEntropyLoss and loss._sparse_label else None
+def outside_graphs(roots: Iterable[object]) -> list[Block]:
+    """Those `descendants` that Gluon calls on every batch: the ones that are not inside a hybridized block."""
+    found = [root for root in roots if isinstance(root, Block)]
+    for block in found:
+        if not getattr(block, "_active", False):
+            found += [child for child in block._children.values() if child not in found]
+    return found
+
+
+def has_hooks(block: Block) -> bool:
+    return bool(block._forward_hooks or block._forward_pre_hooks or getattr(block, "_callback", None))
+
+
+def structure(roots: Iterable[object]) -> list[dict[str, object]]:
+    """The live dicts that say which children and Parameters these blocks, and all below them, have."""
+    return [part for block in descendants(roots) for part in (block._children, block._params._params)]
+
+
+def settings(parameters: Iterable[Parameter]) -> list[tuple[str, float, float]]:
+    return [(parameter._grad_req, parameter.lr_mult, parameter.wd_mult) for parameter in parameters]
+
+
+def forget_stale_variable(parameter: Parameter) -> None:
+    """A Parameter keeps the Symbol that it was first traced as, with the dtype that it had before any cast()."""
+    if parameter._var is not None and parameter._var.infer_type_partial()[0] != [np.dtype(parameter.dtype).type]:
+        parameter._var = None
+
+
+@contextlib.contextmanager
+def restored_on_error(parameters: Iterable[Parameter]) -> Iterator[None]:
+    """If a `with` block raises, take back the shapes and first values that it has given to Parameters."""
+    saved = [(vars(parameter), dict(vars(parameter))) for parameter in parameters]
+    try:
+        yield
+    except BaseException:
+        for live, fields in saved:
+            live.clear()
+            live.update(fields)
+        raise
 
 
 def structural_parameters(block: Block) -> dict[str, Parameter]:

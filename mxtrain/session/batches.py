@@ -10,7 +10,7 @@ import numpy as np
 
 from mxtrain.arrays import Array, ArrayLike, as_numpy, is_array
 from mxtrain.errors import InputError, ShapeError, listed
-from mxtrain.graph.nets import Mode
+from mxtrain.graph.objective import Mode, out_grad_dtype, out_grad_name
 from mxtrain.graph.rows import Example
 from mxtrain.graph.shapes import Shape, Spec, batch_size
 from mxtrain.model.model import Model, bucket_of
@@ -55,8 +55,57 @@ class Reader:
         return enough and is_array(leaves[0]) and leaves[0].ndim == len(self._first.shape)
 
     def read(self, batch: BatchLike, mode: Mode) -> Batch:
-        given = self._named(batch)
         needed = self._predicted_from if mode == "predict" else self._all
+        return self._read(batch, self._named(batch), needed)
+
+    def read_with_gradients(self, batch: BatchLike, out_grads: Sequence[ArrayLike | None]) -> Batch:
+        """A training batch with the gradients of the outputs. A net with no loss of its own needs no labels."""
+        result = self._read(batch, self._named(batch), self._all if self._model.has_loss else self._inputs)
+        spec = Spec((), out_grad_dtype(self._model.dtypes))
+        for index, gradient in enumerate(out_grads):
+            if gradient is not None:
+                result.arrays[out_grad_name(index)] = self._convert(f"out_grads[{index}]", gradient, spec)
+        return result
+
+    def lacks_targets(self, batch: BatchLike) -> bool:
+        """Whether it is a detector's validation batch: what `predict` takes, with labels for the metrics alone."""
+        return self._apart(batch) is not None
+
+    def read_apart(self, batch: BatchLike) -> tuple[Batch, Batch]:
+        """Of a batch that `lacks_targets`: the one to predict, and one that holds the metrics' labels."""
+        inputs, others = self._apart(batch) or ({}, {})
+        read = self._read(batch, inputs, self._predicted_from)
+        pad = getattr(batch, "pad", 0)
+        rows = slice(read.rows if pad and _is_data_batch(batch) else None)
+        labels: dict[str, Array] = {name: as_numpy(name, value)[rows] for name, value in others.items()}
+        return read, Batch(labels, read.rows, {}, list(labels))
+
+    def _apart(self, batch: Any) -> tuple[dict[str, object], dict[str, object]] | None:
+        inputs, model = self._predicted_from, self._model
+        if isinstance(batch, Mapping):
+            named = dict(self._named(batch))
+            complete = all(name in named for name in self._all)
+            others = {name: value for name, value in batch.items() if name not in model.inputs and is_array(value)}
+            named = {name: named[name] for name in [*inputs, "bucket_key"] if name in named}
+        else:
+            fields = [batch.data, getattr(batch, "label", None) or []] if _is_data_batch(batch) else batch
+            arrays = (
+                [leaf for field in fields for leaf in _leaves(field)] if isinstance(fields, list | tuple) else [batch]
+            )
+            arrays = [array for array in arrays if not (isinstance(array, list) and not array)]
+            pairs = zip(self._all, arrays, strict=False)
+            complete = len(arrays) >= len(self._all) and all(self._may_be(name, array) for name, array in pairs)
+            named = dict(zip(inputs, arrays, strict=False))
+            others = {f"label{index or ''}": array for index, array in enumerate(arrays[len(inputs) :])}
+        has_own_targets = bool(model.training_only) or len(self._labels) > 1 or (model.branches and bool(others))
+        return (named, others) if has_own_targets and not complete and named.keys() >= set(inputs) else None
+
+    def _may_be(self, name: str, array: object) -> bool:
+        """Ground truth may stand where a training batch has a target, but seldom has its axes."""
+        shape, declared = getattr(array, "shape", None), self._specs[name].shape
+        return name not in self._model.training_only or shape is None or len(shape) == len(declared)
+
+    def _read(self, batch: BatchLike, given: Mapping[str, object], needed: Sequence[str]) -> Batch:
         if not all(name in given for name in needed):
             missing = listed(name for name in needed if name not in given)
             raise InputError(
@@ -73,10 +122,10 @@ class Reader:
                     f"both must have the same number of rows, {rows}."
                 )
         key = None
-        if self._model.bucketed:
+        if self._model.bucket_function:
             key = given.get("bucket_key", getattr(batch, "bucket_key", None))
             key = bucket_of(shape, self._first) if key is None else key
-        result = Batch(arrays, rows, self._axes, self._labels, key, self._example)
+        result = Batch(arrays, rows, self._axes, [name for name in self._labels if name in arrays], key, self._example)
         pad = (getattr(batch, "pad", 0) or 0) if _is_data_batch(batch) else 0
         if not 0 <= pad < rows:
             raise InputError(f"The batch has {rows} rows and pad={pad}, which leaves no real row.")

@@ -10,13 +10,11 @@ from typing import Literal, TypeAlias
 import attrs
 import mxnet as mx
 
-from mxtrain.backends.autograd.runner import AutogradRunner
 from mxtrain.backends.device import DeviceRunner
 from mxtrain.backends.mxnet.runner import ExecutorRunner
 from mxtrain.backends.replicas import Replicas
 from mxtrain.errors import ContextError, InputError, listed
 from mxtrain.graph.nodes import Graph
-from mxtrain.model.blocks import EagerBlock
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Runner
 from mxtrain.runtime import cuda, pytorch
@@ -149,10 +147,10 @@ def _check_for_torch(model: Model) -> None:
 
     if model.training_graph is None:
         raise InputError(
-            f"PyTorch computes graphs, but {type(model.block).__name__} is not traced into one. trace=True tells what "
-            'keeps it from that. Mend it, or run the block with backend="mxnet".'
+            f"PyTorch computes graphs, but the block is not traced into one. {model.untraced_because} "
+            'Mend it, or run the block with backend="mxnet".'
         )
-    nodes = Graph.parse(model.training_graph).nodes() + Graph.parse(model.net.symbol).nodes()
+    nodes = Graph.parse(model.training_graph).nodes() + Graph.parse(model.symbol).nodes()
     check_operators(nodes)
     sparse = [name for name, array in model.params.items() if array.stype != "default"]
     sparse += [node.inputs[1].node.name for node in nodes if node.option("sparse_grad")]
@@ -173,7 +171,9 @@ def runner_for(model: Model, placement: Placement, optimize: bool) -> Runner:
     copies = [{name: array.copyto(context) for name, array in model.params.items()} for context in contexts[1:]]
     others = list(zip(contexts[1:], copies, strict=True))
     devices: list[DeviceRunner]
-    if isinstance(model, EagerBlock):
+    if not model.traced:
+        from mxtrain.backends.autograd.runner import AutogradRunner
+
         first = AutogradRunner(model, contexts[0], model.params)
         devices = [first, *(AutogradRunner(model, context, params, first) for context, params in others)]
     else:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import mxnet as mx
@@ -12,7 +13,7 @@ from mxnet.metric import EvalMetric
 
 from mxtrain.arrays import Array, real_positions, to_numpy
 from mxtrain.errors import InputError, listed
-from mxtrain.graph.nets import Mode
+from mxtrain.graph.objective import Mode
 from mxtrain.metrics import Loss, Metric
 from mxtrain.metrics.base import choose
 from mxtrain.metrics.scores import named_scores
@@ -21,6 +22,7 @@ from mxtrain.model.protocol import Batch, Outputs
 from mxtrain.params import Arrays, as_ndarray
 
 Labels = Mapping[str, Array]
+LossTotals: TypeAlias = Callable[[Batch, Outputs], tuple[float, Any]]  # What a batch adds to the Loss metric
 
 Metrics: TypeAlias = EvalMetric | Sequence[EvalMetric]
 
@@ -53,6 +55,16 @@ def scores(metrics: Sequence[EvalMetric]) -> dict[str, float]:
     return {name: value for metric in reporting for name, value in named_scores(metric).items()}
 
 
+def without_targets(metrics: list[EvalMetric], branches: bool) -> list[EvalMetric]:
+    """The metrics that can score the outputs of `predict`, where a batch has no targets to compute the loss from."""
+    for metric in metrics:
+        if branches and getattr(metric, "from_logits", False):
+            raise InputError(
+                f"The metric {metric.name} scores the outputs of training, but the batch lacks the training targets."
+            )
+    return [metric for metric in metrics if not isinstance(metric, Loss)]
+
+
 def by_mode(metrics: list[EvalMetric], alike: bool) -> dict[Mode, list[EvalMetric]]:
     """Which pass each metric is evaluated on. Unless all are treated `alike`, most get the outputs of `predict`."""
     groups: dict[Mode, list[EvalMetric]] = {}
@@ -62,31 +74,38 @@ def by_mode(metrics: list[EvalMetric], alike: bool) -> dict[Mode, list[EvalMetri
     return groups or {"evaluate": []}
 
 
-def score(metrics: list[EvalMetric], batch: Batch, outputs: Outputs, context: mx.Context, workers: int) -> None:
-    """Update the metrics. If one refuses the batch, none has counted it."""
-    labels = {name: batch.arrays[name] for name in batch.labels}
-    pending = []
+@contextlib.contextmanager
+def scored(
+    metrics: list[EvalMetric], batch: Batch, outputs: Outputs, context: mx.Context, loss_totals: LossTotals
+) -> Iterator[None]:
+    """Update the metrics. If one refuses the batch, or the `with` block raises, none has counted it."""
+    pending, stock = [], []
     for metric in metrics:
         if isinstance(metric, Loss) and metric.output is None:
-            pending.append((metric, _loss_totals(outputs, workers)))
+            pending.append((metric, loss_totals(batch, outputs)))
         elif isinstance(metric, Metric):
             label, prediction, axis = _pair(metric, batch, outputs)
             pending.append((metric, metric.score(label, prediction, axis=axis)))
-    if stock := [metric for metric in metrics if not isinstance(metric, Metric)]:
-        _update_stock(stock, *_as_module_would(labels, outputs, context))
+        else:  # MXNet's metrics count as they go, so a failure puts back what they held.
+            stock.append((metric, copied(vars(metric), type(metric).__module__)))
+    try:
+        if stock:
+            labels = {name: batch.arrays[name] for name in batch.labels}
+            _update_stock([metric for metric, _ in stock], *_as_module_would(labels, outputs, context))
+        yield
+    except BaseException:
+        for metric, attributes in stock:
+            metric.__dict__ = attributes
+        raise
     for metric, totals in pending:
         metric.add(*totals)
 
 
 def _update_stock(metrics: list[EvalMetric], labels: Arrays, outputs: Arrays) -> None:
-    """MXNet's metrics count as they go, so a failure puts back what they held."""
-    before = [copied(vars(metric), type(metric).__module__) for metric in metrics]
     try:
         for metric in metrics:
             metric.update_dict(dict(labels), dict(outputs))
-    except BaseException as error:
-        for other, attributes in zip(metrics, before, strict=True):
-            other.__dict__ = attributes
+    except (TypeError, ValueError) as error:
         if isinstance(error, TypeError) and not _takes_labels_and_outputs(metric):
             raise InputError(
                 f"The metric {metric.name} has update{inspect.signature(metric.update)}, but gets two lists: "
@@ -106,13 +125,6 @@ def _takes_labels_and_outputs(metric: EvalMetric) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _loss_totals(outputs: Outputs, workers: int) -> tuple[float, Any]:
-    if outputs.loss is None:
-        return 0.0, 0
-    # A loss that is a sum is averaged over batches, of which this worker has seen its part.
-    return (outputs.loss * workers, 1) if outputs.outline.sums else (outputs.loss * outputs.weight, outputs.weight)
 
 
 def _pair(metric: Metric, batch: Batch, outputs: Outputs) -> tuple[np.ndarray | None, Array, int | None]:
@@ -135,7 +147,7 @@ def _pair(metric: Metric, batch: Batch, outputs: Outputs) -> tuple[np.ndarray | 
         one_each = len(names) == len(outline.output_names)
         label = to_numpy(batch.arrays[name or target.label or names[target.output if one_each else 0]])
     else:
-        raise InputError(f"The metric {metric.name} needs a label, but the Session has none. Name it in labels=.")
+        raise InputError(f"The metric {metric.name} needs a label, but the batch has none. Name it in labels=.")
     if target.ignore is not None and name in (None, target.label) and label.shape != prediction.shape:
         label = np.ma.masked_where(label == target.ignore, label)
     return label, prediction, target.axis

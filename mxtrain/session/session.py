@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Concatenate
 
 import mxnet as mx
 import numpy as np
 
-from mxtrain.arrays import Array, to_numpy
-from mxtrain.errors import InputError, whole
+from mxtrain.arrays import Array, ArrayLike, to_numpy
+from mxtrain.errors import InputError, listed, whole
 from mxtrain.graph.calls import LossFunction
-from mxtrain.graph.nets import BucketFunction, Mode
-from mxtrain.graph.objective import require_head
+from mxtrain.graph.objective import Mode
+from mxtrain.graph.reduction import Reduction
 from mxtrain.graph.scaling import Scaling
 from mxtrain.graph.shapes import Inputs, Spec
 from mxtrain.keys import Names, as_names
-from mxtrain.model.blocks import BlockSetup, block_model
 from mxtrain.model.initializers import Initial, Initializer
-from mxtrain.model.model import Model, SymbolModel
+from mxtrain.model.model import BucketFunction, Model
 from mxtrain.model.protocol import Batch, Outputs, Task
+from mxtrain.model.setup import BlockSetup
+from mxtrain.model.symbols import symbol_model
 from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays, LoadReport, ParameterOwner, ParameterSource, assign, match
-from mxtrain.runtime.modes import NumpyMode, Seed, exclusive, exclusively, seeded
-from mxtrain.session import scoring
-from mxtrain.session.accumulator import Accumulator
+from mxtrain.runtime import gluon
+from mxtrain.runtime.flow import in_custom_operator
+from mxtrain.runtime.modes import Arguments, NumpyMode, Result, Seed, exclusively, seeded
+from mxtrain.session import scoring, updates
+from mxtrain.session.accumulator import Accumulator, Part
 from mxtrain.session.batches import BatchLike, Reader
-from mxtrain.session.choice import Backend, Contexts, Precision, place
+from mxtrain.session.choice import Backend, Contexts, Placement, Precision, place, runner_for
 from mxtrain.session.cluster import Cluster, is_job, join
+from mxtrain.session.guard import Guard
 from mxtrain.session.inference import evaluate_all, predict_all
-from mxtrain.session.live import LiveModel, LiveParams
+from mxtrain.session.live_params import LiveParams
 from mxtrain.session.results import Predictions, StepResult
+from mxtrain.session.splitting import Splitter
 from mxtrain.session.states import Carried, States
 from mxtrain.session.watch import Watcher, require_finite
 
 logger = logging.getLogger(__name__)
+
+
+def _in_turn(
+    method: Callable[Concatenate[Session, Arguments], Result],
+) -> Callable[Concatenate[Session, Arguments], Result]:
+    """Run a method under the process's lock."""
+
+    @functools.wraps(method)
+    def guarded(self: Session, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if in_custom_operator():
+            raise InputError("A CustomOp or a Function's backward can't call a Session: each would wait for the other.")
+        with exclusively():
+            if self._busy:  # A hook, a metric or a watcher has called back.
+                return method(self, *args, **kwargs)
+            self._busy = True
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                self._busy = False
+
+    return guarded
 
 
 class Session(ParameterOwner):
@@ -45,7 +71,8 @@ class Session(ParameterOwner):
 
     `net` is a Symbol, a function from bucket key to Symbol, or a Gluon block with a `loss`. `inputs` maps names to
     example shapes or Specs; later batches may differ. With `accumulate=N`, every Nth step updates, as though its N
-    batches were one. `states` maps inputs to the tensors, or outputs' indices, that feed them from the batch before.
+    batches were one. `reduction` says whether the loss is a "sum" or a "mean" over the batch, where a split batch needs
+    that and it can't be verified. `states` maps inputs to the tensors, or outputs' indices, that feed them next.
     With the `backend` "auto", PyTorch computes on a GPU that MXNet can't use, and for the `precision` "bfloat16".
     """
 
@@ -67,6 +94,7 @@ class Session(ParameterOwner):
         lr_mult: Mapping[str, float] | None = None,
         wd_mult: Mapping[str, float] | None = None,
         accumulate: int = 1,
+        reduction: Reduction | None = None,
         bucket_key: Hashable = None,
         kvstore: str | None = None,
         trace: bool | None = None,
@@ -85,36 +113,39 @@ class Session(ParameterOwner):
         initial, numpy = Initial(params, initializers or {}, default_initializer), NumpyMode.current()
         if trace not in (None, True, False) or not isinstance(states, Mapping | None):
             raise InputError(f"trace is True, False or None, and states a mapping; got {trace!r} and {states!r}.")
+        if reduction not in (None, "sum", "mean"):
+            raise InputError(f"reduction is 'sum', 'mean' or None; got {reduction!r}.")
+        self._reduction, self._optimize, self._state_sources = reduction, optimize, states or {}
+        self._carried: dict[Mode, Carried] = {"train": {}, "predict": {}}
+        self._guard: Guard | None = None
+        self._busy = False
 
         with exclusively():
             if isinstance(net, mx.gluon.Block):
-                setup = BlockSetup.read(net, inputs, labels, loss, numpy)
-                self._model: Model = block_model(setup, trace, self._scaling, initial, self.seed, placement.home)
+                setup = BlockSetup.read(net, inputs, labels, loss, numpy, trace, self._scaling, self.has_optimizer)
+                self._guard = Guard(setup, initial, self.seed, placement.home)
+                model = self._guard.model
             elif loss is not None or trace is False:
                 raise InputError(
                     "loss= is for Gluon blocks, and so is trace=. End a Symbol in a loss head, such as mx.sym.MakeLoss."
                 )
             else:
                 with seeded(self.seed):
-                    self._model = SymbolModel(net, inputs, labels, states or (), bucket_key, initial, placement.home)
-            placement = placement.suited_to(self._model)
-            self._states = States(self._model, states or {})
-            self._carried: dict[Mode, Carried] = {"train": {}, "predict": {}}
-            self._reader = Reader(self._model, self._states.specs)
-            multipliers = self._model.spelled_out(lr_mult), self._model.spelled_out(wd_mult)
+                    model = symbol_model(net, inputs, labels, states or (), bucket_key, initial, placement.home)
+            model.frozen = model.select(frozen)
+            multipliers = model.factors_by_name(lr_mult), model.factors_by_name(wd_mult)
             if self._updater:
-                if loss is None:
-                    require_head(self._model.training_graph)
                 self._updater.lr_mult, self._updater.wd_mult = multipliers
-            self._live = LiveModel(self._model, placement, frozen, self._updater, optimize)
+            self._connect(model, placement.suited_to(model))
             self.cluster: Cluster = join(kvstore, self.backend)
-            self.cluster.broadcast(self._live.runner.params)
-            self._accumulator = Accumulator(self.cluster, self._scaling)
+            self.cluster.broadcast(model.params)
+            self._unshared: list[str] = []  # New parameters, of which the workers may have different values
+            self._accumulator = Accumulator(self.cluster, self._scaling.rescaled)
 
     @property
     def symbol(self) -> mx.sym.Symbol:
         """The user's graph. For a block it is the traced forward pass, without the loss."""
-        return self._model.net.symbol
+        return self._current().symbol
 
     @property
     def block(self) -> mx.gluon.Block | None:
@@ -123,12 +154,12 @@ class Session(ParameterOwner):
     @property
     def traced(self) -> bool:
         """Whether the net runs as a graph. A block that runs under autograd has no `symbol`."""
-        return self._model.traced
+        return self._current().traced
 
     @property
     def bucketed(self) -> bool:
         """Whether the net is a function of a bucket key. `symbol` is then the first bucket's."""
-        return self._model.bucketed
+        return self._model.bucket_function is not None
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -141,23 +172,22 @@ class Session(ParameterOwner):
     @property
     def context(self) -> mx.Context:
         """The context that holds `params`: the first of `contexts` or, where PyTorch computes on a GPU, the CPU."""
-        return self._live.placement.home
+        return self._placement.home
 
     @property
     def contexts(self) -> list[mx.Context]:
         """Where the net is computed."""
-        return list(self._live.placement.contexts)
+        return list(self._placement.contexts)
 
     @property
     def backend(self) -> str:
         """Which library computes the net: "mxnet" or "torch"."""
-        return self._live.placement.backend
+        return self._placement.backend
 
     @property
     def params(self) -> Arrays:
         """The live parameters and auxiliary states. What is written into them counts from the next call."""
-        self._model.check()
-        return LiveParams(self._live.runner.params)
+        return LiveParams(self._current(parameters_only=True).params)
 
     @params.setter
     def params(self, values: ParameterSource) -> None:
@@ -171,23 +201,24 @@ class Session(ParameterOwner):
     @property
     def grads(self) -> Arrays:
         """The live gradients of the last step's mean loss, for the parameters that are trained."""
-        return dict(self._live.runner.grads)
+        return dict(self._runner.grads)
 
     @property
-    @exclusive
     def trainable(self) -> list[str]:
-        self._live.follow_block()
-        return list(self._live.runner.grads)
+        self._current(parameters_only=True)
+        return list(self._runner.grads)
 
     @property
     def frozen(self) -> list[str]:
         """The frozen parameters' names. Set it to names, layer names or regular expressions."""
-        return list(self._live.frozen)
+        return list(self._model.frozen)
 
     @frozen.setter
-    @exclusive
+    @_in_turn
     def frozen(self, patterns: Names) -> None:
-        self._live.freeze(patterns)
+        self._follow_block(parameters_only=True)
+        self._model.frozen = self._model.select(patterns)
+        self._runner.train_only(self._model.trainable(), set(self._model.frozen))
 
     @property
     def states(self) -> dict[str, np.ndarray]:
@@ -232,43 +263,66 @@ class Session(ParameterOwner):
     def learning_rate(self, rate: float) -> None:
         self.updater.learning_rate = rate
 
-    @exclusive
+    @_in_turn
     def step(
-        self, batch: BatchLike | None, *, metrics: scoring.Metrics = (), fetch: Names = (), update: bool = True
+        self,
+        batch: BatchLike | None,
+        *,
+        metrics: scoring.Metrics = (),
+        fetch: Names = (),
+        update: bool = True,
+        out_grads: ArrayLike | Sequence[ArrayLike | None] | None = None,
     ) -> StepResult:
         """Train on one batch, and update `metrics` from the same pass.
 
         `fetch` names inner tensors, or with "_backward" their gradients. With `update=False`, only `grads` changes.
+        `out_grads` has a gradient, or None, for each output, as in `Module.backward`; they add to the loss's, if any.
         A distributed worker that has no rows for this step passes None.
         """
-        self._live.follow_block()
+        self._follow_block()
         if update:
             self._check_can_learn()
         if batch is None and self.cluster.size > 1:
-            self._learn(None)
+            self._accumulate_gradients((), 0, ())
             return StepResult(None)
         metrics, fetch = scoring.flatten(metrics), as_names(fetch)
+        given = out_grads if isinstance(out_grads, list | tuple) else () if out_grads is None else [out_grads]
+        read = self._read(batch, "train", self._carried["train"], given)
+        if update and not (self._model.has_loss or read.has_out_grads):
+            raise self._model.missing_loss()
+        accumulates = update and (self._accumulate > 1 or self.cluster.size > 1)
 
-        read = self._states.feed(self._reader.read(batch, "train"), self._carried["train"])
-        with self._one_step() as seed:
-            with self._undone_on_error():
+        with Seed(self.seed, self.updates, self.pending, self.cluster.rank + 1) as seed, mx.autograd.pause():
+            try:
                 task = self._task("train", fetch, seed)
-                outputs = self._live.run(read, task)
-                self._check(read, task, outputs)
+                outputs, parts = self._run(read, task, accumulates)
+                if given and len(given) != len(names := outputs.outline.output_names):
+                    raise InputError(f"out_grads has {len(given)} entries, but the outputs are: {listed(names)}.")
+                if checker := next((watcher for watcher in self.watchers if watcher.check_finite), None):
+                    require_finite(checker, self, self._runner, read, task, outputs)
                 carried = self._states.take(outputs, fetch)
-                scoring.score(metrics, read, outputs, self.context, self.cluster.size)
-            if update:
-                self._carried["train"] = carried
-                self._learn(outputs)
-            else:
-                self._live.runner.undo()
+                with scoring.scored(metrics, read, outputs, self.context, self._loss_totals):
+                    if accumulates:
+                        self._accumulate_gradients(outputs.trained, read.rows, parts)
+                    elif update:
+                        self._update(outputs.trained)
+                    else:
+                        self._runner.undo()
+            except BaseException:
+                self._runner.undo()
+                raise
+            finally:
+                self._runner.end_step()
+        if update:
+            self._carried["train"] = carried
         return StepResult(outputs)
 
-    @exclusive
+    @_in_turn
     def flush(self) -> None:
         """Update now with the gradients that have accumulated, if any. `fit` does so at the end of each epoch."""
         if self.pending:
-            self._update(self._accumulator.finish(self._live.runner))
+            self.learning_rate  # noqa: B018  If the schedule gives no usable rate, the gradients must not be lost.
+            self._update(self._accumulator.finish(self._runner))
 
     def discard(self) -> None:
         """Drop the gradients that have accumulated."""
@@ -293,112 +347,213 @@ class Session(ParameterOwner):
         """Reset `metrics`, score them over `batches`, and return their values by name. States start at zero.
 
         Where a block returns other outputs in training, the loss and metrics with `from_logits` get those. With
-        `training_outputs` all metrics do. In a distributed job every worker calls this, and all get the joint
-        result. With `local`, one scores alone.
+        `training_outputs` all metrics do. Batches that lack the training targets have no loss, and the other metrics
+        get `predict`'s outputs. In a distributed job every worker calls this, and all get the joint result. With
+        `local`, one scores alone.
         """
-        alike, cluster = training_outputs or not self._model.branches, Cluster() if local else self.cluster
-        return evaluate_all(batches, scoring.flatten(metrics), alike, self._infer, self.context, cluster)
+        flat, cluster = scoring.flatten(metrics), Cluster() if local else self.cluster
+        score = functools.partial(self._score, flat, training_outputs, cluster.size, {"evaluate": {}, "predict": {}})
+        return evaluate_all(batches, flat, score, cluster)
 
-    @exclusive
+    @_in_turn
     def set_params(self, values: ParameterSource, *, strict: bool = True) -> LoadReport:
         """Load parameters in any of MXNet's key styles. Without `strict`, load those that fit and report the rest."""
+        self._follow_block(parameters_only=True)
         model = self._model
         arrays, report = match(values, model.shapes, self.block, [*model.inputs, *model.labels, *model.zero_states])
         if strict:
             report.require_all()
-        assign(self.params, arrays)
+        assign(model.params, arrays)
         logger.log(logging.INFO if report.loaded else logging.WARNING, "Loaded parameters: %s.", report)
         return report
 
-    @exclusive
+    @_in_turn
     def take_over(self, source: object, *, updates: int | None = None) -> None:
         """Go on from the optimizer's state and update count in a Module, a Trainer or an `mx.optimizer.Updater`."""
+        self._follow_block(parameters_only=True)
         self.updater.take_over(source, self.params, updates=updates)
 
-    @exclusive
+    @_in_turn
     def to(self, context: Contexts) -> Session:
         """Move the parameters and the optimizer's state."""
-        self._model.check()
+        self._follow_block()
         placement = self._place(context).suited_to(self._model)
         if self.cluster.size > 1 and placement.backend != self.backend:
             raise InputError(f"A worker can't leave the {self.backend} backend. Make the Session on that context.")
         if self.pending:
             raise InputError(f"{self.pending} steps' gradients wait for an update. Call flush() before to().")
-        self._live.move(placement)
+        self._model.move(placement.home)
+        if self._updater:
+            self._updater.to(placement.home)
+        self._connect(self._model, placement)
         return self
 
+    @_in_turn
     def summary(self) -> str:
         """A table of the layers, with their output shapes for the example inputs and their parameter counts."""
-        return self._live.summary().text()
+        self._follow_block()
+        return self._model.summary().text()
 
+    @_in_turn
     def _repr_html_(self) -> str:
-        return self._live.summary().html()
+        self._follow_block()
+        return self._model.summary().html()
+
+    def _connect(self, model: Model, placement: Placement) -> None:
+        """Make all that depends on the model or on its devices."""
+        states, runner = States(model, self._state_sources), runner_for(model, placement, self._optimize)
+        self._model, self._placement, self._runner = model, placement, runner
+        self._states, self._reader = states, Reader(model, states.specs)
+        self._splitter = Splitter(model, runner, self._reduction, placement)
+        self._settings = gluon.settings(model.parameters.values())
+        runner.train_only(model.trainable(), set(model.frozen))
+        if self._updater:
+            self._updater.follow(model.symbol if model.block is None else model.block, model.params)
+            self._updater.set_defaults(*model.multipliers())
+        if self._guard:
+            self._guard.context, self._guard.needs_graph = placement.home, placement.backend == "torch"
+
+    def _current(self, parameters_only: bool = False) -> Model:
+        """The model, for a property. During a call it is the one that the call began with."""
+        if self._guard and not self._busy:
+            _in_turn(Session._follow_block)(self, parameters_only)
+        return self._model
+
+    def _follow_block(self, parameters_only: bool = False) -> None:
+        """Take in the user's changes to a block: to its Python, its children and its Parameters' settings."""
+        guard, model = self._guard, self._model
+        if guard is None:
+            return
+        model.check_sharing()
+        if guard.take_late_parameters():
+            self._connect(model, self._placement)
+        if not guard.is_current(parameters_only):
+            guard.renew()
+        self._take_model(guard.model)
+        model = self._model
+        if (settings := gluon.settings(model.parameters.values())) != self._settings:
+            self._settings = settings
+            if self._updater:
+                self._updater.set_defaults(*model.multipliers())
+            if model.trainable() != list(self._runner.grads):
+                self._runner.train_only(model.trainable(), set(model.frozen))
+
+    def _take_model(self, model: Model) -> None:
+        """Go on with a block's new model. A Parameter that has left the block takes its optimizer's state along."""
+        old = self._model
+        if model is old:
+            return
+        placement = self._placement.suited_to(model)
+        kept = [name for name, parameter in model.parameters.items() if old.parameters.get(name) is parameter]
+        if self._updater and len(kept) < len(old.parameters):
+            updates.keep_only(self._updater, {name: model.params[name] for name in kept}, old.params)
+        model.frozen = [name for name in old.frozen if name in model.params]
+        self._unshared += [name for name in model.params if name not in kept]
+        self._connect(model, placement)
 
     def _check_can_learn(self) -> None:
-        self.learning_rate  # noqa: B018  It raises if there is no optimizer, or the schedule gives no usable rate.
-        if not self._live.runner.grads:
+        if not (self.updater and self._runner.grads):
             raise InputError("Every parameter is frozen, so there is nothing to train.")
+        if self._unshared:
+            self.cluster.broadcast(
+                {name: array for name, array in self._model.params.items() if name in self._unshared}
+            )
+            self._unshared = []
 
-    @contextlib.contextmanager
-    def _one_step(self) -> Iterator[Seed]:
-        with Seed(self.seed, self.updates, self.pending, self.cluster.rank + 1) as seed, mx.autograd.pause():
-            try:
-                yield seed
-            finally:
-                self._live.runner.end_step()
-
-    @contextlib.contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._live.runner.undo()
-            raise
+    def _read(
+        self, given: BatchLike, mode: Mode, carried: Carried, out_grads: Sequence[ArrayLike | None] = ()
+    ) -> Batch:
+        reader = self._reader
+        batch = reader.read_with_gradients(given, out_grads) if out_grads else reader.read(given, mode)
+        batch = self._states.feed(batch, carried)
+        if self._guard and self._guard.awaits_labels and mode != "predict":
+            self._check_values(batch, Task(mode, self._scaling))
+            self._guard.compare_loss(batch)
+            self._take_model(self._guard.model)
+            return self._read(given, mode, carried, out_grads)
+        return batch
 
     def _task(self, mode: Mode, fetch: tuple[str, ...], seed: Seed | None = None) -> Task:
         observers = [watcher.before_pass(self, mode == "train") for watcher in self.watchers]
         fetch += tuple(name for name in self._states.fetch if name not in fetch)
         return Task(mode, self._scaling, fetch, [observer for observer in observers if observer], seed)
 
-    def _check(self, batch: Batch, task: Task, outputs: Outputs) -> None:
-        parts = max(min(len(self._live.placement.contexts), batch.rows), self._accumulate, self.cluster.size)
-        if parts > 1 and not outputs.outline.splits:
-            raise InputError(
-                "The loss mixes a sum over the batch with other terms, so it can't be put together from the parts of a "
-                "batch, on several devices or with accumulate. Use mean() for sum(), times the batch size if need be."
-            )
-        if checker := next((watcher for watcher in self.watchers if watcher.check_finite), None):
-            require_finite(checker, self, self._live.runner, batch, task, outputs)
+    def _check_values(self, batch: Batch, task: Task) -> None:
+        """Refuse labels and ids that the graph can't take. Without a graph, each call is checked as it is made."""
+        for check in self._model.checks(task.request(batch)) if self._model.traced else ():
+            check.check(batch.arrays)
 
-    def _infer(
-        self, given: BatchLike, mode: Mode, carried: Carried, fetch: tuple[str, ...] = (), read_as: Mode = "evaluate"
-    ) -> tuple[Batch, Outputs, Carried]:
-        """A pass that doesn't train. Returns the batch as it was read, its outputs, and the next states."""
-        self._model.check()
-        batch = self._states.feed(self._reader.read(given, read_as), carried)
-        outputs = self._live.run(batch, self._task(mode, fetch))
-        return batch, outputs, self._states.take(outputs, fetch)
+    def _run(self, batch: Batch, task: Task, accumulates: bool = False) -> tuple[Outputs, Sequence[Part]]:
+        """One pass. If it `accumulates`, its gradient comes back in parts too."""
+        self._check_values(batch, task)
+        on_several = batch.rows > 1 and len(self._placement.contexts) > 1
+        parts: Sequence[Part] = ()
+        if task.mode == "train" and (accumulates or on_several):
+            outputs, parts = self._splitter.train(batch, task, self._scaling.rescaled and self._accumulate == 1)
+        elif task.mode == "evaluate" and on_several:
+            outputs = self._runner.run(batch, self._splitter.for_evaluation(batch, task))
+        else:
+            outputs = self._runner.run(batch, task)
+        if self._guard:
+            self._guard.passes += 1
+            if self._guard.take_late_parameters():  # The pass is repeated, with a runner that knows them.
+                self._runner.undo()
+                self._connect(self._model, self._placement)
+                return self._run(batch, task, accumulates)
+        return outputs, parts
 
-    @exclusive
+    def _loss_totals(self, batch: Batch, outputs: Outputs) -> tuple[float, float]:
+        return self._splitter.loss_totals(batch, outputs, self.cluster.size)
+
+    @_in_turn
     def _predict(
         self, fetch: tuple[str, ...], carried: dict[Mode, Carried], given: BatchLike
     ) -> tuple[Batch, Predictions]:
-        batch, outputs, carried["predict"] = self._infer(given, "predict", carried["predict"], fetch, read_as="predict")
+        self._follow_block()
+        batch = self._read(given, "predict", carried["predict"])
+        outputs = self._run(batch, self._task("predict", fetch))[0]
+        carried["predict"] = self._states.take(outputs, fetch)
         result = StepResult(outputs)
         return batch, Predictions(result.outputs, result.fetched)
 
-    def _learn(self, outputs: Outputs | None) -> None:
-        if outputs is not None and self._accumulate == 1 and self.cluster.size == 1:
-            self._update(outputs.trained)
-            return
-        self._accumulator.add(self._live.runner, outputs)
-        if self.pending >= self._accumulate:
-            self.flush()
+    @_in_turn
+    def _score(
+        self,
+        metrics: list[mx.metric.EvalMetric],
+        training_outputs: bool,
+        workers: int,
+        carried: dict[Mode, Carried],
+        given: BatchLike,
+    ) -> tuple[int, bool]:
+        """Score one batch. Returns its rows, and whether it had the training targets."""
+        self._follow_block()
+        branches, groups = self._model.branches, dict[Mode, list[mx.metric.EvalMetric]]()
+        if self._reader.lacks_targets(given) and (usable := scoring.without_targets(metrics, branches)):
+            groups["predict"] = usable
+        has_targets = not groups
+        for mode, group in (groups or scoring.by_mode(metrics, training_outputs or not branches)).items():
+            if has_targets:
+                batch = labels = self._read(given, "evaluate", carried[mode])
+            else:
+                batch, labels = self._reader.read_apart(given)
+                self._states.feed(batch, carried[mode])
+            outputs = self._run(batch, self._task(mode, ()))[0]
+            carried[mode] = self._states.take(outputs, ())
+            loss_totals = functools.partial(self._splitter.loss_totals, workers=workers)
+            with scoring.scored(group, labels, outputs, self.context, loss_totals):
+                pass
+        return batch.rows, has_targets
+
+    def _accumulate_gradients(self, names: Sequence[str], rows: int, parts: Sequence[Part]) -> None:
+        is_last = self.pending + 1 >= self._accumulate
+        if is_last:
+            self.learning_rate  # noqa: B018  If the schedule gives no usable rate, the batch must not be added.
+        self._accumulator.add(self._runner, names, rows, parts)
+        if is_last:
+            self._update(self._accumulator.finish(self._runner))
 
     def _update(self, names: Sequence[str]) -> None:
+        """Update these parameters, except the gammas that a BatchNorm's `fix_gamma` defines as 1."""
         for watcher in self.watchers:
             watcher.before_update(self)
-        with Seed(self.seed, self.updates) as seed:  # The same on every worker
-            if isinstance(self.updater.optimizer, mx.optimizer.SGLD):
-                seed.apply()
-            self._live.update(self.updater, names)
+        updates.apply(self._runner, self.updater, [n for n in names if n not in self._model.fixed_gammas], self.seed)

@@ -93,7 +93,7 @@ def _slot(model: Model, name: str, source: str | int, offset: int) -> Slot:
             f"The state {name} must come from the index of an output or, in a Symbol, from a tensor's name; "
             f"got {source!r}."
         )
-    named = Graph.parse_with_names(model.net.symbol)[1]
+    named = Graph.parse_with_names(model.symbol)[1]
     if resolve(source, named) is None:
         raise unknown_name("tensor", source, named)
     return "fetch", source

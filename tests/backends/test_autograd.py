@@ -296,7 +296,7 @@ def test_an_error_in_a_pass_names_its_layer():
         nn.Dense(3, in_units=3),
     )
     net[0].weight.shape = (3, 5)
-    with pytest.raises(mx.MXNetError, match=r"Layer 'choose_fwd' \(Lambda\) failed"):
+    with pytest.raises(mt.MXTrainError, match=r"Layer 'choose_fwd' \(Lambda\) failed"):
         session(net).step(batch())
 
 
@@ -469,6 +469,52 @@ def test_trial_calls_leave_the_batch_and_the_blocks_own_state_alone(place):
     np.testing.assert_allclose(out, (x + x.mean(0)) / 2 @ weight.T, atol=1e-6)
 
 
+@pytest.mark.parametrize("place", ["list", "array", "parameter"])
+def test_a_refused_step_leaves_the_blocks_own_state_as_it_was(place):
+    def make():
+        return session(plain(Counting(), Averaging(place), nn.Dense(3)))
+
+    trained, undisturbed, (x, y) = make(), make(), batch()
+    for model in (trained, undisturbed):
+        model.step((x, y))
+    with pytest.raises(mt.InputError, match="label holds 7"):
+        trained.step((x + 1, y * 0 + 7))
+    with pytest.raises(ZeroDivisionError):
+        trained.step((x + 2, y), metrics=mx.metric.CustomMetric(lambda *_: 1 / 0))
+    trained.step((x + 3, y), update=False)
+    assert trained.block[0].calls == 1
+    np.testing.assert_array_equal(*(model.step((x, y)).outputs[0] for model in (trained, undisturbed)))
+
+
+def test_a_block_that_writes_into_a_parameter_is_refused_on_several_contexts():
+    net = plain(Averaging("parameter"), nn.Dense(3))
+    with pytest.raises(mt.InputError, match="writes into averaging.*_stored"):
+        session(net, context=["cpu:0", "cpu:1"], reduction="mean").step(batch())
+    assert not net[0].stored.data().asnumpy().any()
+
+
+@pytest.mark.parametrize("context", ["cpu", ["cpu:0", "cpu:1"]], ids=["one", "two"])
+def test_an_id_out_of_range_is_refused_in_a_plain_block(context):
+    net = plain(nn.Embedding(5, 1, prefix="table_"))
+    trained = session(net, (2,), loss=lambda out, _: out, context=context)
+    before = arrays(net)
+    with pytest.raises(mt.InputError, match="data holds 999.0 at row 1, but layer 'table' takes.* 0 to 4"):
+        trained.step(([0, 999], [0, 0]))
+    assert_close(arrays(net), before, 0)
+
+
+def test_ids_are_checked_as_the_layer_gets_them():
+    def less_one(x):
+        with mx.autograd.pause():
+            x -= 1
+        return x
+
+    trained = session(plain(nn.Lambda(less_one), nn.Embedding(5, 1)), (2,), loss=lambda out, _: out)
+    trained.step(([1, 5], [0, 0]))
+    with pytest.raises(mt.InputError, match="holds 5.0 at row 1"):
+        trained.step(([1, 6], [0, 0]))
+
+
 def test_a_generator_learns_through_a_critic_that_its_loss_calls():
     generator, critic, (x, y) = nn.Dense(5), dense(), batch()
     session(critic)
@@ -585,7 +631,7 @@ def test_a_custom_loss_that_ignores_the_gradient_from_above_is_averaged_too(trac
     ],
 )
 def test_common_mistakes_are_named(loss, columns, message):
-    with pytest.raises((mx.MXNetError, mt.InputError), match=message):
+    with pytest.raises(mt.MXTrainError, match=message):
         session(plain(nn.Dense(3, prefix="first_")), loss=loss).step((np.ones((4, columns)), np.zeros(4)))
 
 

@@ -244,8 +244,8 @@ def test_a_softmax_over_flattened_sequences_is_refused():
 
 def test_a_net_without_a_head_predicts_but_does_not_train():
     net = S.FullyConnected(S.var("data"), num_hidden=2, name="fc")
-    with pytest.raises(mt.InputError, match="no loss head.*fc_output.*MakeLoss"):
-        session(net)
+    with pytest.raises(mt.InputError, match="no loss head.*fc_output.*MakeLoss.*out_grads"):
+        session(net).step(batch()[0])
     assert session(net, optimizer=None).predict(batch()[0])[0].shape == (4, 2)
 
 

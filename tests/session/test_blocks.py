@@ -166,7 +166,7 @@ def test_an_untraceable_block_says_why_if_a_trace_is_demanded(net, reason):
 
 def test_a_block_without_a_loss_predicts_and_scores_but_does_not_train():
     with pytest.raises(mt.InputError, match="no loss head.*loss="):
-        session(dense(), loss=None)
+        session(dense(), loss=None).step(batch())
     scorer, (x, y) = session(dense(), loss=None, optimizer=None), batch(9)
     assert scorer.evaluate([(x, y)], mt.Accuracy())["accuracy"] == (scorer.predict(x)[0].argmax(1) == y).mean()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 import pytest
-from nets import S, assert_close, batch, session, values
+from nets import S, assert_close, batch, mlp, session, values
 
 import mxtrain as mt
 
@@ -145,3 +145,43 @@ def test_an_error_in_a_pass_names_its_layer_and_the_session_goes_on():
         trained.step((batch()[0], [0, 9]))
     assert_close(trained, before, 0)
     assert np.isfinite(trained.step((batch()[0], [0, 1])).loss)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda h: S.take(h, S.var("data") * 99, mode="raise", name="it"), r"Layer 'it' \(take\) failed"),
+        (lambda h: S.histogram(h, bins=3, range=(0, 1), name="it")[1], r"Layer 'it' \(_histogram\) can't be bound"),
+        (lambda h: S.contrib.getnnz(h, name="it"), r"Layer 'it' \(_contrib_getnnz\) can't be bound"),
+    ],
+)
+def test_what_mxnet_refuses_is_an_error_of_ours_that_names_the_layer(layer, message):
+    net = S.MakeLoss(layer(S.FullyConnected(S.var("data"), num_hidden=3)).astype("float32"))
+    with pytest.raises(mt.MXTrainError, match=message):
+        mt.Session(net, {"data": (4, 5)}, optimizer=mt.SGD(0.1), backend="mxnet").step(np.ones((4, 5)))
+
+
+def test_a_custom_operator_that_calls_a_session_gets_an_error_and_does_not_hang():
+    inner, errors = mt.Session(S.var("data") * 2, {"data": (1, 1)}), []
+
+    class Calling(mx.operator.CustomOp):
+        def forward(self, is_train, req, in_data, out_data, aux):
+            with pytest.raises(mt.InputError, match="A CustomOp") as caught:
+                inner.predict(np.ones((1, 1)))
+            errors.append(caught.value)
+
+    prop = type("CallingProp", (mx.operator.CustomOpProp,), {"create_operator": lambda *_: Calling()})
+    mx.operator.register("calling")(prop)
+    mt.Session(S.Custom(S.var("data"), op_type="calling"), {"data": (1, 1)}, backend="mxnet").predict(np.ones((1, 1)))
+    assert errors
+
+
+def test_an_update_that_is_refused_leaves_statistics_and_metrics_alone():
+    trained = session(mlp(norm=True), optimizer=mt.SGD(lambda updates: -1.0 if updates else 0.1))
+    metrics = [mt.Accuracy(), mx.metric.Accuracy()]
+    trained.step(batch(), metrics=metrics)
+    before = values(trained)
+    with pytest.raises(mt.InputError, match="learning rate"):
+        trained.step(batch(seed=1), metrics=metrics)
+    assert_close(trained, before, 0)
+    assert [metric.num_inst for metric in metrics] == [4, 4]

@@ -92,6 +92,17 @@ class Detector(nn.HybridBlock):
         return F.square(out - target).sum(axis=1) if mx.autograd.is_training() else (out, F.max(out, axis=1))
 
 
+class Counted(mx.metric.EvalMetric):
+    """How many labels a batch brings."""
+
+    def __init__(self):
+        super().__init__("labels")
+
+    def update(self, labels, preds):
+        self.sum_metric += sum(label.size for label in labels)
+        self.num_inst += 1
+
+
 class Rooted(nn.HybridBlock):
     def __init__(self):
         super().__init__()
@@ -206,6 +217,87 @@ class Contract:
                 assert result.loss == pytest.approx(expected.loss, rel=1e-5)
                 np.testing.assert_allclose(result.outputs[0], expected.outputs[0], atol=1e-5)
         assert_close(arrays(parts), arrays(whole))
+
+    def test_terms_with_different_divisors_are_accumulated_apart(self):
+        def loss(logits, y):
+            return CROSS_ENTROPY()(logits, y), logits.norm() ** 2
+
+        whole, parts, (x, y) = dense(), dense(), batch(7)
+        one = self.session(whole, loss=loss)
+        several = self.session(parts, loss=loss, params=one, accumulate=2)
+        one.step((x, y))
+        several.step((x[:5], y[:5]))
+        several.step((x[5:], y[5:]))
+        assert_close(arrays(parts), arrays(whole))
+
+    @pytest.mark.parametrize("split", ["none", "accumulate", "contexts"])
+    def test_a_generator_trains_on_the_gradient_that_a_critic_gives_it(self, split):
+        options = {"accumulate": {"accumulate": 2}, "contexts": {"context": self.devices or nets.CONTEXT}}
+        net, judge, (z, y) = nn.Dense(5), dense(), batch(7)
+        generator, critic = self.session(net, loss=None, **options.get(split, {})), self.session(judge)
+        with mx.autograd.record():
+            loss = CROSS_ENTROPY()(judge(net(mx.nd.array(z))), mx.nd.array(y)).mean()
+        loss.backward()
+        expected = (net.weight.data() - 0.1 * net.weight.grad()).asnumpy()
+        for rows in [slice(5), slice(5, 7)] if split == "accumulate" else [slice(7)]:
+            judged = critic.step((generator.predict(z[rows])[0], y[rows]), fetch="data_backward", update=False)
+            assert generator.step(z[rows], out_grads=judged.fetched["data_backward"]).loss is None
+        np.testing.assert_allclose(net.weight.data().asnumpy(), expected, atol=1e-6)
+
+    def test_given_gradients_add_to_those_of_the_loss_and_are_checked(self):
+        net, (x, y) = stack(nn.Dense(3), nn.HybridLambda(lambda F, h: (h, h * 2))), batch()
+        trained, given = self.session(net), np.ones((4, 3))
+        logits = trained.step((x, y), out_grads=[None, given], update=False).outputs[0]
+        expected = (softmax(logits) - np.eye(3)[y.astype(int)]).mean(0) + 8
+        np.testing.assert_allclose(trained.grads[net[0].bias.name].asnumpy(), expected, atol=1e-5)
+        with pytest.raises(mt.ShapeError, match=r"out_grads\[1\] has shape \(2, 3\), but output 1 has \(4, 3\)"):
+            trained.step((x, y), out_grads=[None, given[:2]])
+        with pytest.raises(mt.InputError, match="out_grads has 1 entries"):
+            trained.step((x, y), out_grads=given)
+        assert trained.updates == 0
+
+    @pytest.mark.parametrize("hybridized", [False, True])
+    def test_an_id_out_of_range_is_refused(self, hybridized):
+        net = stack(nn.HybridLambda(lambda F, x: x.slice_axis(1, 1, 2)), nn.Embedding(5, 3, prefix="table_"))
+        net.add(nn.Flatten())
+        net.hybridize(hybridized)
+        trained = self.session(net, (2, 2))
+        before = arrays(net)
+        trained.predict([[[999, 4], [999, 0]]])
+        for call in (trained.step, trained.predict):
+            with pytest.raises(mt.InputError, match=r"holds 999.0 at row 1.*'table.*from 0 to 4"):
+                call(([[0, 1], [0, 999]], [0, 0]))
+        assert_close(arrays(net), before, 0)
+
+    @pytest.mark.parametrize("hybridized", [False, True])
+    def test_a_label_out_of_range_is_refused_unless_its_weight_is_zero(self, hybridized):
+        loss, x = CROSS_ENTROPY(), batch()[0]
+        loss.hybridize(hybridized)
+        trained, weights = self.session(dense(), loss=loss, labels=["y", "w"]), np.array([[1], [0], [1], [1]])
+        for call in (trained.step, lambda item: trained.evaluate([item], mt.Loss())):
+            call((x, [0, 255, 1, 1], weights))
+            with pytest.raises(mt.InputError, match="holds 255.0 at row 2"):
+                call((x, [0, 255, 255, 1], weights))
+        assert trained.updates == 1
+
+    def test_a_label_that_two_losses_read_is_checked(self):
+        trained = self.session(dense(), loss=lambda out, y: CROSS_ENTROPY()(out, y) + CROSS_ENTROPY()(2 * out, y))
+        with pytest.raises(mt.InputError, match="label holds 3.0 at row 1"):
+            trained.step((batch()[0], [0, 3, 1, 1]))
+
+    @pytest.mark.parametrize("form", ["tuple", "mapping", "DataBatch"])
+    def test_validation_takes_a_detectors_batches_without_the_targets(self, form):
+        (x, truth), target = batch(), batch(seed=1)[0]
+        trained = self.session(Detector(), {"x": (4, 5), "target": (4, 5)}, loss=lambda each: each, labels=[])
+        padded = mx.io.DataBatch([mx.nd.array([*x, x[0]])], [mx.nd.array([*truth, 9])], pad=1)
+        validation = [{"tuple": (x, truth), "mapping": {"x": x, "truth": truth}, "DataBatch": padded}[form]]
+        error = mt.MAE(output=1, name="error")
+        expected = abs(trained.predict(x)[1] - truth).mean()
+        assert trained.evaluate(validation, [mt.Loss(), error]) == pytest.approx({"error": expected})
+        with pytest.raises(mt.InputError, match="Some batches have the training targets and some lack them"):
+            trained.evaluate([*validation, (x, target)], [mt.Loss(), Counted()])
+        history = mt.fit(trained, [(x, target)], epochs=1, validation=validation, metrics=Counted(), progress=False)
+        assert history[0].validation == {"labels": 4}
 
     def test_inner_tensors_and_gradients_are_fetched(self):
         net, (x, y) = stack(nn.Dense(8, prefix="first_"), nn.Dense(3, prefix="second_")), batch()

@@ -20,7 +20,9 @@ from torch.utils._pytree import tree_leaves
 
 import mxtrain as mt
 from mxtrain.backends.torch import runner, transfers
+from mxtrain.graph.reduction import Term
 from mxtrain.runtime import cuda, lending, pytorch
+from mxtrain.session import splitting
 
 
 def on_torch(net=None, shape=(4, 5), **options):
@@ -305,6 +307,8 @@ def test_on_the_meta_device_nothing_is_left_on_the_host(name, monkeypatch):
 
     monkeypatch.setattr(runner, "device_of", lambda context: torch.device("meta"))
     monkeypatch.setattr(runner, "Download", Download)
+    # The trial that shows a loss to be a mean, before the first split step, takes values.
+    monkeypatch.setattr(splitting.Splitter, "_verdicts", lambda *_, **__: [splitting._Verdict(Term("softmax"))])
     optimizer = OPTIMIZERS[name](clip_gradient=1, clip_global_norm=1)
     session = on_torch(nets.convnet(norm=True), (4, 1, 12, 12), optimizer=optimizer, accumulate=2, context="cpu")
     images, labels = batch(shape=(1, 12, 12))
@@ -429,7 +433,7 @@ def untranslatable():
     ("options", "message"),
     [
         (lambda: {"net": untranslatable()}, "maketrian.*khatri_rao.*register_torch_operator"),
-        (lambda: {"net": Plain(), "loss": CROSS_ENTROPY()}, 'Plain is not traced.*backend="mxnet"'),
+        (lambda: {"net": Plain(), "loss": CROSS_ENTROPY()}, "Plain can't be traced.*backend=.mxnet"),
         (lambda: {"net": stack(nn.Embedding(9, 3, sparse_grad=True)), "loss": mx.gluon.loss.L2Loss()}, "sparse_grad="),
         (lambda: {"context": ["cpu:0", "cpu:1"]}, "one context.*mxtrain launch -n 2"),
         (lambda: {"kvstore": "dist_sync"}, "needs a launcher"),

@@ -8,8 +8,7 @@ import pytest
 from contract import Contract
 
 import mxtrain as mt
-from mxtrain.model import blocks
-from mxtrain.session import choice, session
+from mxtrain.session import choice, guard, session
 
 # Each file, and its tests that are about MXNet's executors, errors, profiler or gradients of constants
 BORROWED = {
@@ -40,13 +39,13 @@ def on_torch(monkeypatch):
             pytest.skip("the torch backend takes one context")
         return choice.place(context, **options)
 
-    def block_model(setup, trace, *rest):
-        if trace is False:
+    def guard_of(setup, *rest):
+        if setup.trace is False:
             pytest.skip("the torch backend takes only traced blocks")
-        return blocks.block_model(setup, trace, *rest)
+        return guard.Guard(setup, *rest)
 
     monkeypatch.setattr(session, "place", place)
-    monkeypatch.setattr(session, "block_model", block_model)
+    monkeypatch.setattr(session, "Guard", guard_of)
     monkeypatch.setitem(mt.Session.__init__.__kwdefaults__, "backend", "torch")
     monkeypatch.setitem(mt.Session.__init__.__kwdefaults__, "precision", "float32")
 

@@ -10,57 +10,51 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from mxtrain.backends.autograd.calling import (
-    NOT_RECORDED,
-    Computed,
-    Habits,
-    as_node,
-    compute,
-    loss_value,
-    observe_habits,
-)
+from mxtrain.arrays import Array
+from mxtrain.backends.autograd.calling import NOT_RECORDED, Computed, Show, as_argument, compute
 from mxtrain.backends.autograd.corrector import Corrector
-from mxtrain.backends.autograd.hooks import BlockHooks, Fetcher, Waiter
+from mxtrain.backends.autograd.hooks import BlockHooks, Fetcher
+from mxtrain.backends.autograd.inspection import Inspector, Journal, Notes
+from mxtrain.backends.autograd.traits import BlockTraits, kept_values, terms_of
 from mxtrain.backends.device import DeviceRunner
-from mxtrain.errors import InputError, mxnet_reason
+from mxtrain.errors import InputError, listed
 from mxtrain.graph import kinds
 from mxtrain.graph.anatomy import Origin
 from mxtrain.graph.nodes import Graph
-from mxtrain.graph.objective import Outline, Target
+from mxtrain.graph.objective import Outline, check_out_grad, out_grad_name
+from mxtrain.graph.reduction import Term
 from mxtrain.graph.shapes import Shape
-from mxtrain.model.blocks import EagerBlock
+from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs, Task, Values
-from mxtrain.model.trials import maybe_written, unmarked
 from mxtrain.params import Arrays
 from mxtrain.runtime import eager, gluon, private
 from mxtrain.runtime.contexts import reduces_on_device
-from mxtrain.runtime.devices import forget_errors
-from mxtrain.runtime.modes import CLASSIC, Seed, classic, like, seeded
+from mxtrain.runtime.modes import CLASSIC, classic, like
 
 
 class AutogradRunner(DeviceRunner):
     """During a pass the Parameters hold this runner's own handles on `params`, which decide what gets a gradient."""
 
-    model: EagerBlock
-
-    def __init__(
-        self, model: EagerBlock, context: mx.Context, params: Arrays, first: AutogradRunner | None = None
-    ) -> None:
+    def __init__(self, model: Model, context: mx.Context, params: Arrays, first: AutogradRunner | None = None) -> None:
         """`first` is the runner of the first device, which sees each batch before this one does."""
         super().__init__(model, context, params)
-        self._first = first
         self._setup, self._blocks = model.setup, gluon.descendants(model.setup.roots)
-        self._habits: Habits | None = None
-        self._form: tuple[bool, int] | None = None  # Of the last call: whether as in training, and with how many inputs
-        self._graphs: list[object] = []  # What the hybridized blocks had compiled after that call
-        self._seed: Seed | None = None
+        self._is_first = first is None
+        self._traits: BlockTraits = first._traits if first else BlockTraits(model.setup)
+        self._names: dict[int, str] = {}  # Of the handles, by id
+        self._journal = Journal(self._is_handle)
+        self._can_undo = False
         self._head_gradient = functools.lru_cache(16)(functools.partial(_filled, context))
+
+    def _is_handle(self, array: NDArray) -> bool:
+        return id(array) in self._names
 
     def _retrain(self, frozen: Collection[str]) -> None:
         self._handles = {name: self._handle(name) for name in self.params}
-        self._substitution = eager.Substitution(
-            (parameter, self._handles[name]) for name, parameter in self.model.all_parameters()
-        )
+        self._names = {id(handle): name for name, handle in self._handles.items()}
+        # A wrapper, such as one that drops weights, may repeat a Parameter's name.
+        owned = dict.fromkeys([*self.model.parameters.values(), *gluon.attribute_parameters(self._setup.roots)])
+        self._substitution = eager.Substitution((p, self._handles[p.name]) for p in owned if p.name in self._handles)
         still = [name for name in self.model.auxiliary if name in frozen]
         self._frozen_statistics = {id(self._handles[name]) for name in still}
         self._frozen_graphs = []
@@ -69,12 +63,8 @@ class AutogradRunner(DeviceRunner):
                 graph = Graph.parse(gluon.symbol_of(block))
                 kinds.freeze_statistics(graph, still)
                 self._frozen_graphs.append(eager.OtherGraph(block, graph.symbol()))
-        hooks: dict[str, eager.Hook] = {
-            name: self._seed_first for name in private.operator_names() if kinds.may_be_random(name)
-        }
-        if still:
-            hooks |= dict.fromkeys(kinds.BATCH_NORMS, self._freeze_statistics)
-        self._hooks = eager.OperatorHooks(hooks)
+        hooks = dict.fromkeys(kinds.BATCH_NORMS if still else (), self._freeze_statistics)
+        self._inspector = Inspector(hooks, lambda array: self._journal.note(array))
         self._corrector = Corrector(self._blocks, self._handles, self.grads, self.model.auxiliary)
 
     def _handle(self, name: str) -> NDArray:
@@ -86,128 +76,125 @@ class AutogradRunner(DeviceRunner):
                 mx.autograd.mark_variables(handle, like(own, self.grads[name]))
         return handle
 
-    def _seed_first(self, call: eager.Call) -> None:
-        if self._seed and kinds.is_random(as_node(call)):
-            self._seed.apply()
-            if call.op == "Dropout":  # cuDNN's keeps a generator of its own, which is seeded once for the process.
-                call.options["cudnn_off"] = True
-
     def _freeze_statistics(self, call: eager.Call) -> None:
         if id(call.inputs[kinds.RUNNING_MEAN]) in self._frozen_statistics:
             call.options["use_global_stats"] = True
 
     def launch(self, batch: Batch, task: Task) -> Callable[[], Outputs]:
+        if task.trial:
+            with self._substitution:
+                outputs = self._traits.trial(batch, task, self.context, self.params)
+            self._plain_layouts()
+            return lambda: outputs
         with self._errors_located(batch, task):
             wait = self._queue(batch, task)
         return self._errors_located(batch, task)(wait)
 
     @contextlib.contextmanager
     def _errors_located(self, batch: Batch, task: Task) -> Iterator[None]:
-        """An operator fails some time after its call. Repeat the forward pass, and wait for each layer in turn."""
         try:
             yield
-        except mx.MXNetError as error:
-            waiter = Waiter()
-            forget_errors()
-            with (
-                contextlib.suppress(mx.MXNetError),
-                self._substitution,
-                self._setup.numpy.entered(),
-                self.context,
-                unmarked(self._blocks, task.mode != "predict"),
-                contextlib.closing(BlockHooks(waiter, self._setup.roots)) as hooks,
-            ):
-                compute(self._setup, batch, self.context, task.mode != "predict")
-            forget_errors()
-            failed = waiter.failed or hooks.failed
-            if failed is None:
+        except BaseException as error:
+            self.undo()
+            if not isinstance(error, mx.MXNetError):
                 raise
-            where = f"Layer {failed.layer!r} ({failed.op})"
-            raise type(error)(f"{where} failed in the forward pass: {mxnet_reason(error)}") from error
+            with self._substitution:
+                raise self._traits.located(error, batch, task.mode != "predict", self.context) from error
 
     def _queue(self, batch: Batch, task: Task) -> Callable[[], Outputs]:
-        training = task.mode == "train"
-        if task.mode != "predict" and not (self._habits and self._habits.settled):
-            self._habits = self._first._habits if self._first else self._observe_habits(batch)
-        habits = self._habits or Habits()
-        as_in_training = training or (task.mode == "evaluate" and habits.validates_as_in_training)
-        self._follow_form((as_in_training, len(batch.arrays.keys() & self.model.inputs.keys())))
+        training, traits = task.mode == "train", self._traits
+        if task.mode == "evaluate" and traits.validates_as_in_training is None:
+            with self._substitution:
+                traits.observe_validation(batch, self.context)
+        as_in_training = training or (task.mode == "evaluate" and bool(traits.validates_as_in_training))
+        if self._is_first:
+            traits.follow_form(as_in_training, len(batch.arrays.keys() & self.model.inputs.keys()))
+            traits.save_state()
         if training:
             self._statistics.take()
-        self._seed = task.seed
-        if habits.random and task.seed:
-            task.seed.apply()
+        self._journal, self._can_undo = Journal(self._is_handle), True
+        if not (training or task.mode in traits.recorded):
+            with contextlib.suppress(_NeedsRecording):
+                return self._call(batch, task, as_in_training, recorded=False)
+            traits.recorded.add(task.mode)
+            self.undo()
+        return self._call(batch, task, as_in_training, recorded=True)
 
-        recorded = habits.differentiates and task.mode != "predict"
+    def _call(self, batch: Batch, task: Task, as_in_training: bool, recorded: bool) -> Callable[[], Outputs]:
+        training = task.mode == "train"
+        notes = Notes(task.seed, 0 if batch.usual_axis else batch.first_row or 0, recorded)
         fetcher = Fetcher(task.fetch, self.params, self.grads if training else {})
         observers = [*task.observers, fetcher] if task.fetch else task.observers
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._entered(training, as_in_training, recorded))
+            self._enter(stack, notes, training, recorded)
+            unhybridized = bool(observers or (training and self._frozen_statistics))
+            stack.enter_context(self._traits.calling(as_in_training, training, recorded, unhybridized))
             watching = [BlockHooks(observer, self._setup.roots) for observer in observers]
             for hooks in watching:
                 stack.callback(hooks.close)
-            computed = compute(self._setup, batch, self.context, task.mode != "predict", _shower(watching, task))
-            self._graphs = eager.compiled_graphs(self._blocks)
-            outline = self._outline(computed, habits, task)
-            trained = self._backward(computed, habits, task, watching) if training else []
-        return functools.partial(self._outputs, computed, outline, fetcher.values(), batch.rows, trained, training)
+            try:
+                computed = compute(
+                    self._setup, batch, self.context, task.mode != "predict", _shower(watching, task, notes)
+                )
+            except mx.MXNetError as error:  # It may call autograd.grad, as for a gradient penalty.
+                if recorded or NOT_RECORDED not in str(error):
+                    raise
+                notes.needs_recording = True
+            if notes.needs_recording and not recorded:
+                raise _NeedsRecording
+            notes.settle_doubts(computed.losses or computed.outputs)
+            terms = terms_of(computed, notes, batch)
+            trained = self._backward(computed, terms, notes, batch, task, watching) if training else []
+        if training and batch.first_row is not None:
+            self._reject_written_parameters()
+        outline = Outline.of_block(len(computed.outputs), terms)
+        return functools.partial(self._outputs, computed, outline, fetcher.values(), notes, batch, trained, training)
 
-    def _observe_habits(self, batch: Batch) -> Habits:
-        """From calls with copies of the running statistics, and random numbers that no step depends on."""
-        written = maybe_written(self.model.parameters, self._blocks)
-        copies = [(self.model.parameters[name], self._handles[name].copy()) for name in written]
-        with seeded(0), self._substitution, eager.Substitution(copies), self.context:
-            habits = observe_habits(self._setup, batch, self.context, [array for _, array in copies])
-        self._plain_layouts()
-        return habits
+    def _enter(self, stack: contextlib.ExitStack, notes: Notes, training: bool, recorded: bool) -> None:
+        stack.enter_context(self._substitution)
+        stack.enter_context(self._setup.numpy.entered())
+        stack.enter_context(self.context)
+        stack.enter_context(mx.autograd.record(training) if recorded else mx.autograd.pause())
+        stack.enter_context(self._corrector.installed(training))
+        stack.enter_context(self._inspector.installed(notes))
+        if training and self._frozen_statistics:  # The hook sees no operator of a hybridized block.
+            stack.enter_context(eager.unhybridized(self._blocks))
+            for graph in self._frozen_graphs:
+                stack.enter_context(graph)
 
-    def _follow_form(self, form: tuple[bool, int]) -> None:
-        """A hybridized block keeps the branch and the number of inputs that it was first called with."""
-        if self._first:  # It has just called the same blocks in the same form.
-            return
-        last, self._form = self._form, form
-        branches = self._habits is not None and self._habits.branches
-        # Another Session, or the user, may have made them compile the other branch.
-        foreign = (branches or self._habits is None) and self._graphs != eager.compiled_graphs(self._blocks)
-        if foreign or (form != last and (last is None or branches or form[1] != last[1])):
-            eager.forget_graphs(self._blocks)
+    def _reject_written_parameters(self) -> None:
+        written = [self._names[key] for key in self._journal.written if self._names[key] not in self.model.auxiliary]
+        if written:
+            raise InputError(
+                f"The block writes into {listed(written, 4)} during the pass, and each context would write its own "
+                "rows' values. Use one context or, for running statistics, make them with differentiable=False."
+            )
 
-    @contextlib.contextmanager
-    def _entered(self, training: bool, as_in_training: bool, recorded: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._substitution)
-            stack.enter_context(self._setup.numpy.entered())
-            stack.enter_context(self.context)
-            stack.enter_context(mx.autograd.record(training) if training or recorded else mx.autograd.pause())
-            stack.enter_context(self._corrector.installed(training))
-            stack.enter_context(self._hooks.installed())
-            if as_in_training and not training:
-                stack.enter_context(eager.mode_answered(True))
-            if training and self._frozen_statistics:  # The hook sees no operator of a hybridized block.
-                stack.enter_context(eager.unhybridized(self._blocks))
-                for graph in self._frozen_graphs:
-                    stack.enter_context(graph)
-            yield
-
-    def _outline(self, computed: Computed, habits: Habits, task: Task) -> Outline:
-        count = len(computed.outputs)
-        names = [f"output{index}" for index in range(count)] if count > 1 else ["output"]
-        single = all(loss.size == 1 for loss in computed.losses)
-        gradient_sums = task.scaling.gradient_sums(habits.sums, single and habits.single)
-        return Outline(names, [Target(index) for index in range(count)], habits.sums, gradient_sums, habits.splits)
-
-    def _backward(self, computed: Computed, habits: Habits, task: Task, watching: Sequence[BlockHooks]) -> list[str]:
-        if not computed.losses:
-            raise InputError("The block has no loss to train on. Give the Session a loss=.")
-        factors = [task.scaling.of_loss(_rows(loss), habits.sums) for loss in computed.losses]
+    def _backward(
+        self,
+        computed: Computed,
+        terms: Sequence[Term],
+        notes: Notes,
+        batch: Batch,
+        task: Task,
+        watching: Sequence[BlockHooks],
+    ) -> list[str]:
+        if not terms:
+            raise InputError("The block has no loss to train on. Give the Session a loss=, or the step out_grads=.")
+        ends = [loss for index, loss in enumerate(computed.losses) if task.scaling.includes(index)]
+        rows = [1 if any(loss is own for own in notes.normalised) else (loss.shape or (1,))[0] for loss in ends]
+        factors = [task.scaling.of_loss(count) for count in rows]
         # Operators such as make_loss ignore the gradient from above, so their factor is applied afterwards.
-        later = factors[0] if habits.has_heads or habits.custom else 1.0
-        heads = [
-            self._head_gradient(loss.shape, loss.dtype, factor / later)
-            for loss, factor in zip(computed.losses, factors, strict=True)
-        ]
+        later = factors[0] if factors and (notes.has_heads or notes.custom) else 1.0
+        heads = [self._head_gradient(loss.shape, loss.dtype, f / later) for loss, f in zip(ends, factors, strict=True)]
+        for index, output in enumerate(computed.outputs if task.scaling.includes(len(computed.losses)) else ()):
+            if (given := batch.arrays.get(out_grad_name(index))) is not None:
+                check_out_grad(index, given.shape, classic(output).shape)
+                ends.append(output)
+                with mx.autograd.pause(), CLASSIC.entered():
+                    heads.append(like(output, as_argument(given, self.context, CLASSIC).astype(output.dtype) / later))
         if self.grads or task.fetch:
-            _differentiate(computed.losses, heads)
+            _differentiate(ends, heads)
         for hooks in watching:
             hooks.show_gradients(later)
         # As with Trainer's ignore_stale_grad, a parameter that this pass didn't reach is not updated.
@@ -221,26 +208,43 @@ class AutogradRunner(DeviceRunner):
         return [name for name in trained if name not in self._corrector.fixed_gammas]
 
     def _outputs(
-        self, computed: Computed, outline: Outline, fetched: Values, rows: int, trained: Sequence[str], training: bool
+        self,
+        computed: Computed,
+        outline: Outline,
+        fetched: Values,
+        notes: Notes,
+        batch: Batch,
+        trained: Sequence[str],
+        training: bool,
     ) -> Outputs:
-        on_device = reduces_on_device(self.context)
-        values: Values = {("output", index): classic(array) for index, array in enumerate(computed.outputs)}
-        values = {slot: _kept(array, on_device) for slot, array in (values | fetched).items()}
-        means = [loss_value(classic(loss).asnumpy()) for loss in computed.losses]
-        if training and self._habits and self._habits.custom:  # Bring out its errors before any update.
+        outputs = kept_values(computed, outline, fetched, batch.rows, reduces_on_device(self.context))
+        if training and notes.custom:  # Bring out its errors before any update.
             for name in trained:
                 self.grads[name].wait_to_read()
         if not training:
             self._plain_layouts()
-        loss = float(sum(means)) if means else None
-        return Outputs(outline, values, rows, loss, rows if computed.positions is None else computed.positions, trained)
+            self.end_step()
+        outputs.trained = trained
+        return outputs
 
     def _plain_layouts(self) -> None:
         for array in self.params.values():
             private.plain_layout(array)
 
+    def undo(self) -> None:
+        if self._can_undo:
+            self._journal.undo()
+            if self._is_first:
+                self._traits.restore_state()
+        super().undo()
+
     def end_step(self) -> None:
         self._statistics.drop()
+        self._can_undo = False
+
+
+class _NeedsRecording(Exception):
+    """A pass that doesn't train needs gradients all the same."""
 
 
 def _differentiate(losses: Sequence[NDArray], heads: Sequence[NDArray]) -> None:
@@ -255,29 +259,22 @@ def _differentiate(losses: Sequence[NDArray], heads: Sequence[NDArray]) -> None:
         ) from error
 
 
-def _rows(loss: NDArray) -> int:
-    return (loss.shape or (1,))[0]
-
-
 def _filled(context: mx.Context, shape: Shape, dtype: np.dtype, value: float) -> NDArray:
     with mx.autograd.pause():
         return mx.nd.full(shape, value, context, dtype)
 
 
-def _kept(array: NDArray, on_device: bool) -> np.ndarray | NDArray:
-    """A copy that the caller may keep: a block may return its input, or reuse its memory."""
-    return array.detach().tostype("default") if on_device else array.asnumpy()
-
-
-def _shower(watching: Sequence[BlockHooks], task: Task) -> Callable[[Origin, NDArray], NDArray]:
+def _shower(watching: Sequence[BlockHooks], task: Task, notes: Notes) -> Show:
     """A function that shows each watcher an array that no block has made: an input, a label or a loss."""
 
-    def show(origin: Origin, array: NDArray) -> NDArray:
+    def show(origin: Origin, array: NDArray, source: Array | None) -> NDArray:
         if origin.kind == "input" and task.mode == "train" and f"{origin.name}_backward" in task.fetch:
             array = watching[-1].probed(origin, array)
         for hooks in watching:
             if not hooks.knows(array):
                 array = hooks.see(origin, array)
+        if source is not None:
+            notes.inputs[id(array)] = origin.name, array, source
         return array
 
     return show

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Collection, Mapping
 
 import attrs
@@ -15,15 +16,16 @@ from mxtrain.backends.mxnet import rewrites
 from mxtrain.backends.mxnet.binding import executor_on
 from mxtrain.backends.mxnet.listener import Listener, Naming
 from mxtrain.backends.mxnet.lowering import TOTALS, lower, prepare_for_gpu
+from mxtrain.errors import mxnet_reason
 from mxtrain.graph.anatomy import Anatomy
 from mxtrain.graph.kinds import fixed_gammas, is_random
 from mxtrain.graph.masking import mask_name
-from mxtrain.graph.nodes import Node, Tensor
+from mxtrain.graph.nodes import Graph, Node, Tensor, variable
 from mxtrain.graph.objective import Request, from_heads
-from mxtrain.graph.rules import Setting
+from mxtrain.graph.rules import Facts, Setting
 from mxtrain.graph.shapes import Shape, check_dtypes, named_shapes, tensor_dtypes, tensor_shapes
 from mxtrain.model.model import Model
-from mxtrain.model.protocol import Batch, Observer, Values
+from mxtrain.model.protocol import Batch, Observer, OperatorError, Values
 from mxtrain.params import Arrays
 from mxtrain.runtime import private
 from mxtrain.runtime.contexts import reduces_on_device
@@ -79,6 +81,25 @@ def _sparse_gradients(symbol: mx.sym.Symbol, context: mx.Context, arrays: Arrays
     return {name: grad if grad.stype == inferred[name].stype else inferred[name] for name, grad in grads.items()}
 
 
+def _located(error: mx.MXNetError, facts: Facts, context: mx.Context) -> OperatorError:
+    """MXNet's errors at binding seldom name a layer. Bind each by itself."""
+    reason = mxnet_reason(error)
+    for node in facts.operators:
+        if named := re.search(rf"Error in operator {re.escape(node.name)}: (\[[\d:]+\] \S+ )?(.*)", str(error)):
+            return OperatorError(f"Layer {node.name!r} ({node.op}) can't be bound: {named[2].rstrip(':')}: {reason}")
+    for node in facts.operators:
+        inputs = {f"input{slot}": tensor for slot, tensor in enumerate(node.inputs)}
+        alone = Graph([Tensor(attrs.evolve(node, inputs=[variable(name) for name in inputs]))]).symbol()
+        types = {name: facts.dtypes[tensor] for name, tensor in inputs.items()}
+        shapes = {name: facts.shapes[tensor] for name, tensor in inputs.items() if tensor in facts.shapes}
+        try:
+            alone.simple_bind(context, "write" if node in facts.differentiated else "null", types, **shapes)
+        except RuntimeError as own:
+            if reason in str(own):
+                return OperatorError(f"Layer {node.name!r} ({node.op}) can't be bound: {reason}")
+    return OperatorError(f"The graph can't be bound: {reason}")
+
+
 class Plan:
     """The executor for one request. It borrows its working memory from `share`."""
 
@@ -95,9 +116,8 @@ class Plan:
         setting = Setting(
             self._known, model.dtypes, params, differentiated, self._training, on_cpu, device.optimize, request.watched
         )
-        self._loss_factor = (
-            prepare_for_gpu(graph, setting, self.objective.slots) if reduces_on_device(context) else None
-        )
+        if reduces_on_device(context):
+            prepare_for_gpu(graph, setting)
         gammas = fixed_gammas(graph) if self._training else []
         lowered = lower(graph, setting, can_fuse=context == mx.cpu(0) and not sparse)  # MXNet fuses nowhere else.
         shapes, dtypes = tensor_shapes(graph, self._known), tensor_dtypes(graph, model.dtypes)
@@ -116,12 +136,15 @@ class Plan:
         self._probes = {name: mx.nd.zeros_like(buffers[probe]) for name, probe in probes.items() if probe in buffers}
         grads = self.grads | {probes[name]: grad for name, grad in self._probes.items()}
         self.fused = lowered.fused
-        with contextlib.nullcontext() if self.fused else private.unfused():
-            self.executor = executor_on(symbol, context, params | buffers, grads, share)
+        try:
+            with contextlib.nullcontext() if self.fused else private.unfused():
+                self.executor = executor_on(symbol, context, params | buffers, grads, share)
+        except mx.MXNetError as error:
+            raise _located(error, Facts(graph, setting), context) from error
 
         self.random = any(map(is_random, nodes))
         self.custom = any(node.op == "Custom" for node in nodes)
-        self.proven = False  # A pass has come through without an error.
+        self.has_run = False  # Without an error
         dense = sum(array.size for array in buffers.values() if array.stype == "default")
         self.unshared_bytes = 4 * (sum(_workspace(node, shapes) for node in nodes) + dense)
         self._differentiates = bool(grads)
@@ -196,8 +219,6 @@ class Plan:
             if self._sparse:
                 array = array.tostype("default")
             values[slot] = array.copy() if on_device and slot != TOTALS else private.read(array, shape, dtype)
-        if self._loss_factor is not None:
-            values[TOTALS] = np.array([self._loss_factor * values[TOTALS].sum(dtype=np.float64)])
         for name, grad in self._probes.items():
             values["gradient", name] = grad.copy() if on_device else grad.asnumpy()
         if not self._training:

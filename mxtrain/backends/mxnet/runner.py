@@ -12,10 +12,11 @@ import mxnet as mx
 from mxtrain.backends.device import DeviceRunner
 from mxtrain.backends.mxnet.cache import Cache
 from mxtrain.backends.mxnet.plan import Device, Plan
+from mxtrain.backends.mxnet.rewrites import within_limit
 from mxtrain.errors import mxnet_reason
 from mxtrain.graph.nodes import PREFIX
 from mxtrain.model.model import Model
-from mxtrain.model.protocol import Batch, Outputs, Task
+from mxtrain.model.protocol import Batch, OperatorError, Outputs, Task
 from mxtrain.params import Arrays
 from mxtrain.runtime import taps
 from mxtrain.runtime.contexts import reduces_on_device
@@ -37,9 +38,14 @@ class ExecutorRunner(DeviceRunner):
         self._cache.clear()
 
     def launch(self, batch: Batch, task: Task) -> Callable[[], Outputs]:
-        plan = self._cache.plan(task.request(batch))
-        for rule in plan.objective.rules:
-            rule.check((batch.whole or batch).arrays)
+        try:
+            plan = self._cache.plan(request := task.request(batch))
+            if plan.fused and not within_limit(batch.arrays.values()):  # Its kernels would drop a NaN.
+                plan = self._cache.plan(attrs.evolve(request, watched=True))
+        except OperatorError:
+            raise
+        except mx.MXNetError as error:
+            raise OperatorError(f"The graph can't be bound: {mxnet_reason(error)}") from error
         try:
             self._queue(plan, batch, task)
         except mx.MXNetError as error:
@@ -69,15 +75,15 @@ class ExecutorRunner(DeviceRunner):
         try:
             values = plan.read(reduces_on_device(self.context))
             outputs = Outputs.of_graph(plan.objective.outline, values, batch.rows, plan.trained)
-            if plan.custom or not plan.proven:  # Bring out an error of the backward pass before any update.
+            if plan.custom or not plan.has_run:  # Bring out an error of the backward pass before any update.
                 for array in [*plan.executor.outputs, *plan.grads.values()]:
                     array.wait_to_read()
-                plan.proven = True
+                plan.has_run = True
         except mx.MXNetError as error:
             raise self._located(error, batch, task) from error
         return outputs
 
-    def _located(self, error: mx.MXNetError, batch: Batch, task: Task) -> mx.MXNetError:
+    def _located(self, error: mx.MXNetError, batch: Batch, task: Task) -> OperatorError:
         """MXNet's errors in a pass name no layer. Repeat the pass, and wait for each operator in turn."""
         failed: list[str] = []
 
@@ -98,13 +104,13 @@ class ExecutorRunner(DeviceRunner):
                     plan.backward()
         forget_errors()
         if not failed:
-            return type(error)(f"The pass failed: {mxnet_reason(error)}")
+            return OperatorError(f"The pass failed: {mxnet_reason(error)}")
         name = next((name for name in failed if not name.startswith(PREFIX)), failed[0])
         nodes = [node for node in plan.objective.graph.nodes() if node.name and name.startswith(f"{node.name}_")]
         layer = max(nodes, key=lambda node: len(node.name), default=None)
         where = f"Layer {layer.name!r} ({layer.op})" if layer else f"The operator that computes {name}"
         direction = "backward" if "_backward" in name else "forward"
-        return type(error)(f"{where} failed in the {direction} pass: {mxnet_reason(error)}")
+        return OperatorError(f"{where} failed in the {direction} pass: {mxnet_reason(error)}")
 
     def end_step(self) -> None:
         self._statistics.drop()

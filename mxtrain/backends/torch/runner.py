@@ -17,7 +17,6 @@ from mxtrain.backends.torch.transfers import Download, Mirror
 from mxtrain.backends.torch.translation import gradients
 from mxtrain.backends.torch.updates import DeviceUpdates, at_least_float32
 from mxtrain.graph.objective import from_heads
-from mxtrain.model.blocks import BlockModel
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs, Sums, Task, Workers
 from mxtrain.optim.updater import Updater
@@ -81,8 +80,6 @@ class TorchRunner:
 
     def run(self, batch: Batch, task: Task) -> Outputs:
         plan, training = self._plan(task.request(batch)), task.mode == "train"
-        for rule in plan.objective.rules:
-            rule.check(batch.arrays)
         variables = self._parameters(plan) | plan.feed(batch)
         if self._device.type == "cpu" and not plan.calls_mxnet:
             release_threads(self._order_token)
@@ -118,9 +115,8 @@ class TorchRunner:
         return Outputs.of_graph(plan.objective.outline, values, batch.rows, plan.trained)
 
     def _parameters(self, plan: TorchPlan) -> dict[str, torch.Tensor]:
-        if isinstance(self._model, BlockModel):
-            for name, array in self.params.items():
-                lending.reinstate(self._model.parameters[name], array)
+        for name, parameter in self._model.parameters.items():
+            lending.reinstate(parameter, self.params[name])
         if plan.fixed_gammas:  # MXNet's BatchNorm sets them to 1 in training.
             gammas = self._mirror.modify([self.params[name] for name in plan.fixed_gammas])
             torch._foreach_zero_(gammas)

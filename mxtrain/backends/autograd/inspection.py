@@ -1,0 +1,228 @@
+"""Looking at the calls of a block that runs under autograd, for what a graph would show before the pass."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from mxtrain.arrays import Array, to_numpy
+from mxtrain.backends.autograd.calling import as_node
+from mxtrain.errors import InputError, ShapeError
+from mxtrain.graph import heads, indices, kinds
+from mxtrain.graph.calls import flattened, mapped
+from mxtrain.graph.indices import IndexCheck
+from mxtrain.graph.nodes import Graph, Node, Tensor, variable
+from mxtrain.graph.shapes import Shape, tensor_shapes
+from mxtrain.runtime import eager, hybridized
+from mxtrain.runtime.modes import CLASSIC, Seed, classic
+from mxtrain.runtime.places import ArrayPlace
+
+HEADS = heads.LABELLED | heads.MAKE_LOSS
+_MOST_KNOWN = 512
+
+
+class Journal:
+    """The values that some arrays had before a pass wrote into them."""
+
+    def __init__(self, is_watched: Callable[[NDArray], bool]) -> None:
+        self._is_watched = is_watched
+        self.written: dict[int, tuple[ArrayPlace, Array]] = {}  # By the array's id
+
+    def note(self, array: NDArray) -> None:
+        if id(array) not in self.written and self._is_watched(array) and array.stype == "default":
+            place = ArrayPlace(array, "")
+            self.written[id(array)] = place, place.read()
+
+    def undo(self) -> None:
+        for place, saved in self.written.values():
+            place.write(saved)
+
+
+class _Doubt(NamedTuple):
+    """Labels of `pick` that are out of range. They are allowed where the loss's gradient shows that they are masked."""
+
+    probe: NDArray  # A zero that was added to the picked values
+    bad: np.ndarray
+    refusal: Callable[[np.ndarray], InputError]
+
+
+@attrs.define
+class Notes:
+    """What one pass has called."""
+
+    seed: Seed | None = None
+    first_row: int = 0  # Of this device's part
+    recorded: bool = False  # By autograd
+    inputs: dict[int, tuple[str, NDArray, Array]] = attrs.field(factory=dict)  # By id: a name, an argument, its source
+    custom: bool = False  # A CustomOp
+    has_heads: bool = False  # An operator that defines its own gradient, such as make_loss
+    normalised: list[NDArray] = attrs.field(factory=list)  # The outputs of heads that divide their own gradient
+    doubts: list[_Doubt] = attrs.field(factory=list)
+    needs_recording: bool = False  # There was a doubt, but no gradient to settle it by.
+
+    def settle_doubts(self, ends: Sequence[NDArray]) -> None:
+        """Refuse a label out of range that has a part in the `ends` of the pass."""
+        ends = [end for end in ends if self.doubts and eager.is_recorded(end)]
+        for probe, bad, refusal in self.doubts if ends else ():
+            try:
+                gradient = classic(mx.autograd.grad(ends, [probe], retain_graph=True)[0]).asnumpy()
+            except mx.MXNetError as error:
+                if "unreachable" in str(error):
+                    continue
+                raise refusal(bad) from None
+            counted = bad.reshape(gradient.size, -1) & (gradient.reshape(-1, 1) != 0)
+            if counted.any():
+                raise refusal(counted.reshape(bad.shape))
+
+
+class _Facts(NamedTuple):
+    """Of one kind of call."""
+
+    source: object  # Holding a Symbol keeps its id from reuse.
+    random: bool
+    custom: bool
+    has_heads: bool
+    normalised: Sequence[bool]  # For each output
+    checks: Sequence[indices.Check] | None  # None if they depend on the shapes
+
+
+class Inspector:
+    """Seeds the random operators, checks labels and ids, and takes `notes`. `others` are further hooks."""
+
+    def __init__(self, others: Mapping[str, eager.Hook], before_write: Callable[[NDArray], None]) -> None:
+        noted = HEADS | indices.INDEXED
+        names = [name for name in eager.own_operator_names() if name in noted or kinds.may_be_random(name)]
+        self._hooks = eager.OperatorHooks(dict.fromkeys(names, self._operator) | dict(others), self._before_write)
+        self._passed_on = before_write
+        self._known: dict[Hashable, _Facts] = {}
+        self.notes = Notes()
+
+    @contextlib.contextmanager
+    def installed(self, notes: Notes) -> Iterator[None]:
+        outer, self.notes = self.notes, notes
+        try:
+            with (
+                self._hooks.installed(),
+                eager.assignments_noted(self._before_write),
+                hybridized.graph_calls(self._graph),
+            ):
+                yield
+        finally:
+            self.notes = outer
+
+    def _before_write(self, array: NDArray) -> None:
+        self.notes.inputs.pop(id(array), None)
+        self._passed_on(array)
+
+    def _operator(self, call: eager.Call) -> object:
+        arrays = {f"input{slot}": array for slot, array in enumerate(call.inputs)}
+        shapes = {name: array.shape for name, array in arrays.items()} if call.op in indices.INDEXED else {}
+        key = call.op, str(call.options), *shapes.values()
+        if (facts := self._known.get(key)) is None:
+            node = attrs.evolve(as_node(call), inputs=[variable(name) for name in arrays])
+            known = {tensor: shapes[tensor.node.name] for tensor in node.inputs if shapes}
+            facts = self._learn(key, None, Graph([Tensor(node)]), known, arrays)
+        if facts.random and call.op == "Dropout" and self.notes.seed:
+            call.options["cudnn_off"] = True  # cuDNN's keeps a generator of its own, which is seeded once.
+        return self._run(facts, arrays, call.run, call.op)
+
+    def _graph(self, call: hybridized.GraphCall) -> object:
+        if (facts := self._known.get(id(call.symbol))) is None:
+            facts = self._learn(id(call.symbol), call.symbol, Graph.parse(call.symbol), None, {})
+        if facts.checks is not None:
+            return self._run(facts, {}, call.run, call.block.name)
+        arguments, params = call.arrays()
+        key = id(call.symbol), *(array.shape for array in arguments.values())
+        if (facts := self._known.get(key)) is None:
+            graph, shapes = Graph.parse(call.symbol), dict[Tensor, Shape]()
+            with contextlib.suppress(ShapeError):  # The call is about to fail, and say why.
+                shapes = tensor_shapes(graph, {name: array.shape for name, array in (arguments | params).items()})
+            facts = self._learn(key, call.symbol, graph, shapes, arguments)
+        return self._run(facts, arguments, call.run, call.block.name)
+
+    def _learn(
+        self,
+        key: Hashable,
+        source: object,
+        graph: Graph,
+        shapes: Mapping[Tensor, Shape] | None,
+        inputs: Mapping[str, NDArray],
+    ) -> _Facts:
+        nodes = graph.nodes()
+        checks: list[indices.Check] | None = None if any(node.op in indices.INDEXED for node in nodes) else []
+        if shapes is not None:  # The Corrector checks a CTC loss's alignment.
+            finders = indices.index_checks, indices.computed_index_checks, indices.probability_checks
+            checks = [check for find in finders for check in find(graph, shapes, inputs)]
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        facts = self._known[key] = _Facts(
+            source,
+            any(map(kinds.is_random, nodes)),
+            any(node.op == "Custom" for node in nodes),
+            any(node.op in HEADS for node in nodes),
+            [is_normalised(heads.origin(tensor)) for tensor in graph.outputs],
+            checks,
+        )
+        return facts
+
+    def _run(self, facts: _Facts, arrays: Mapping[str, NDArray], run: Callable[[], Any], layer: str) -> object:
+        notes = self.notes
+        notes.custom |= facts.custom
+        notes.has_heads |= facts.has_heads
+        if facts.random and notes.seed:
+            notes.seed.apply()
+        doubtful = [found for check in facts.checks or () if (found := self._check(check, arrays, layer))]
+        result = run()
+        for bad, refusal in doubtful:
+            result = self._probed(result, bad, refusal)
+        if facts.has_heads:
+            notes.normalised += [output for output, own in zip(flattened(result), facts.normalised) if own]
+        return result
+
+    def _check(
+        self, check: indices.Check, arrays: Mapping[str, NDArray], layer: str
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], InputError]] | None:
+        """Raise for bad values or, if they may be masked, return them. The batch's own are not read from the device."""
+        if not isinstance(check, IndexCheck):
+            with CLASSIC.entered():
+                check.check(arrays)
+            return None
+        name, _, source = self.notes.inputs.get(id(arrays[check.name]), ("An array", None, arrays[check.name]))
+        data = to_numpy(source)
+        if (bad := check.violations(data)) is None:
+            return None
+        named = attrs.evolve(check, name=name, layer=check.layer or _calling_block() or layer)
+        first_row = self.notes.first_row
+        if not check.maskable:
+            raise named.refusal(data, bad, first_row)
+        return bad, lambda counted: named.refusal(data, counted, first_row)
+
+    def _probed(self, result: Any, bad: np.ndarray, refusal: Callable[[np.ndarray], InputError]) -> object:
+        output = flattened(result)[0]
+        if bad.size % output.size or (output.size > 1 and output.shape[0] != len(bad)):
+            raise refusal(bad)
+        if not self.notes.recorded:
+            self.notes.needs_recording = True
+            return result
+        with mx.autograd.pause():
+            probe = mx.np.zeros_like(output) if isinstance(output, mx.np.ndarray) else mx.nd.zeros_like(output)
+            probe.attach_grad()
+        self.notes.doubts.append(_Doubt(probe, bad, refusal))
+        return mapped(lambda array: array + probe if array is output else array, result)
+
+
+def is_normalised(node: Node) -> bool:
+    return node.op in HEADS and node.option("normalization", "null") != "null"
+
+
+def _calling_block() -> str:
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((owner.name for owner in owners if isinstance(owner, mx.gluon.Block)), "")
