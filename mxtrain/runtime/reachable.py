@@ -74,7 +74,13 @@ def _home(value: object) -> str:
 
 def is_stock(value: object) -> bool:
     """Whether an object's class comes from a library, as Gluon's own layers do."""
-    return is_library(type(value).__module__)
+    return _is_stock_class(type(value))
+
+
+def _is_stock_class(kind: type) -> bool:
+    if kind.__module__ == "builtins":  # So is that of a class which `exec` has defined.
+        return "__module__" not in vars(kind)
+    return is_library(kind.__module__)
 
 
 class _Names(NamedTuple):
@@ -149,9 +155,9 @@ class _Walk:
             self._instance(value, name)
 
     def _class(self, kind: type) -> None:
-        if kind in (Block, HybridBlock) or kind.__module__ == "builtins":
+        if kind in (Block, HybridBlock) or "__module__" not in vars(kind):  # A class that is written in C has none.
             return
-        if not is_library(kind.__module__):
+        if not _is_stock_class(kind):
             self.places.append(Namespace(vars(kind), kind, self._may_be_read))
         else:  # mxtrain patches some of these for a while, so only Gluon's layers are watched.
             (self.places if issubclass(kind, Block) else self._read_only).append(

@@ -323,7 +323,7 @@ def test_the_reason_names_the_loss_and_its_line(caplog):
     line = reads_a_value.__code__.co_firstlineno + 1
     model = session(dense(), (4, 5), loss=reads_a_value)
     with pytest.raises(mt.InputError) as caught:
-        mt.export(model, "unused")
+        model.symbol  # noqa: B018
     for message in (caplog.text, str(caught.value)):
         assert "The loss reads_a_value can't be traced" in message and f"test_guards.py, line {line}" in message
 
