@@ -10,10 +10,11 @@ from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 import attrs
+import mxnet as mx
 import numpy as np
 
 from mxtrain.errors import InputError, ShapeError, is_whole, unknown_name
-from mxtrain.graph.nodes import Graph, Node, Tensor, upstream
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, upstream
 from mxtrain.graph.shapes import Shape, Spec, batch_size, tensor_shapes
 
 Dim: TypeAlias = tuple[int, ...]  # The length of an axis in each trial, the first of which is the example
@@ -100,8 +101,10 @@ class Sizes:
     dims: dict[Tensor, list[Dim]] = attrs.field(init=False)
     checks: list[Shapes] = attrs.field(init=False)  # The example's shapes, and a second size of each free axis
     axes: list[FreeAxis] = attrs.field(factory=list, init=False)
+    _symbol: mx.sym.Symbol = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
+        self._symbol = self.graph.symbol()
         self.checks = [self.inputs]
         self.dims = {tensor: [(size,) for size in shape] for tensor, shape in self._infer(self.inputs).items()}
 
@@ -129,6 +132,19 @@ class Sizes:
                 raise ShapeError(f"The output of layer {tensor.node.name!r} ({tensor.node.op}) changes its rank.")
         return shapes
 
+    def _trials(self, axis: FreeAxis, sizes: Iterable[int]) -> dict[int, dict[Tensor, Shape]]:
+        """At those of the sizes that the graph takes."""
+        largest = max(math.prod(self.shape(tensor)) for tensor in self.dims if tensor.node.name not in self.params)
+        trials, variables = {}, self._symbol.list_inputs()
+        for size in [size for size in dict.fromkeys(sizes) if 0 < size * largest < axis.size * _MOST_VALUES]:
+            given = {**self.params, **axis.resized(self.inputs, size)}
+            with contextlib.suppress(
+                mx.MXNetError, ShapeError
+            ):  # MXNet's own refusal is quicker than an explained one.
+                self._symbol.infer_shape_partial(**{name: given[name] for name in variables})
+                trials[size] = self._trial(axis, size)
+        return {size: shapes for size, shapes in trials.items() if size != axis.size}
+
     def _add(self, axis: FreeAxis, trials: Mapping[int, Mapping[Tensor, Shape]]) -> None:
         for shapes in trials.values():
             for tensor, dims in self.dims.items():
@@ -136,52 +152,41 @@ class Sizes:
         self.axes.append(axis)
         self.checks.append(axis.resized(self.inputs, next(iter(trials))))
 
-    def _countable(self, axis: FreeAxis, sizes: Iterable[int]) -> list[int]:
-        largest = max(math.prod(self.shape(tensor)) for tensor in self.dims if tensor.node.name not in self.params)
-        return [
-            size for size in dict.fromkeys(sizes) if size != axis.size and 0 < size * largest < axis.size * _MOST_VALUES
-        ]
-
     def free_if_possible(self, axis: FreeAxis) -> bool:
         """Add trials of an axis that must take every size, as the batch axis does. Returns whether it does."""
-        sizes = self._countable(axis, [axis.size + 1, 2 * axis.size + 5, axis.size + 7])[:2]
-        if not axis.places or not sizes:
-            return False
-        try:
-            self._add(axis, {size: self._trial(axis, size) for size in sizes})
-        except ShapeError:
-            return False
-        return True
+        sizes = [axis.size + 1, axis.size + 7 if axis.size > 2**16 else 2 * axis.size + 5]
+        trials = self._trials(axis, sizes) if axis.places else {}
+        if len(trials) == len(sizes):
+            self._add(axis, trials)
+        return len(trials) == len(sizes)
 
     def free(self, axis: FreeAxis) -> None:
         """Add trials of an axis that may have limits, or take only some multiples. Refuse one that the graph fixes."""
-        own, trials, errors = axis.size, {}, {}
+        own = axis.size
         # Odd sizes show where lengths are rounded, and extreme ones where they are cut off.
-        wanted = [own + own // 2 + 1 | 1, 2 * own, own // 2, 3 * own + 1, 3 * own, own + 1, 64 * own, own // 8, 2, 1]
-        for size in self._countable(axis, wanted):
+        odd = (own + own // 2 + 1) | 1
+        trials = self._trials(axis, [odd, 2 * own, own // 2, 3 * own + 1, 3 * own, own + 1, 64 * own, own // 8, 2, 1])
+        # A dense layer behind a stride also takes the few sizes that round to the same length, and a
+        # size of 1 may merely be broadcast.
+        if not any(size >= 2 * own or 2 < 2 * size <= own for size in trials):
             try:
-                trials[size] = self._trial(axis, size)
+                self._trial(axis, 2 * own)
             except ShapeError as error:
-                errors[size] = error
-        # A dense layer behind a stride also takes the few sizes that round to the same length.
-        if not any(size >= 2 * own or 2 * size <= own for size in trials):
-            size = 2 * own if 2 * own in errors else next(iter(errors), own)
-            raise InputError(
-                f"The axis {axis.name!r} can't be free. At a size of {size}: {errors.get(size, 'too large')}"
-            )
+                raise InputError(f"The axis {axis.name!r} can't be free. At a size of {2 * own}: {error}") from None
+            raise InputError(f"The axis {axis.name!r} is too long to try other sizes. Give a smaller example.")
         self._add(axis, trials)
 
     def free_every_axis(self) -> None:
         """Add trials of each axis that can be doubled: in all inputs that have it, alone, or with all of its size."""
-        places = [(name, axis) for name, shape in self.inputs.items() for axis in range(len(shape))]
+        names = [name for name in self.inputs if not name.startswith(PREFIX)]
+        places = [(name, axis) for name in names for axis in range(len(self.inputs[name]))]
         for name, index in places:
             size = self.inputs[name][index]
-            alike = [(other, axis) for other, axis in places if self.inputs[other][axis] == size]
-            for together in ([place for place in alike if place[1] == index], [(name, index)], alike):
-                if not any((name, index) in axis.places for axis in self.axes):
-                    axis = FreeAxis(name, tuple(together), size)
-                    with contextlib.suppress(ShapeError):
-                        self._add(axis, {2 * size: self._trial(axis, 2 * size)})
+            alike = tuple((other, axis) for other, axis in places if self.inputs[other][axis] == size)
+            for together in dict.fromkeys([tuple(p for p in alike if p[1] == index), ((name, index),), alike]):
+                axis, is_new = FreeAxis(name, together, size), all((name, index) not in a.places for a in self.axes)
+                if is_new and (trials := self._trials(axis, [2 * size])):
+                    self._add(axis, trials)
 
     def formula(self, dim: Dim, sources: Sequence[Tensor]) -> Formula | None:
         """The simplest way to compute a length from those of `sources`. Of equal ones, the first source is taken."""

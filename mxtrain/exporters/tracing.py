@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import textwrap
-import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from types import FrameType
+from typing import TypeAlias
 
 import attrs
 import mxnet as mx
@@ -16,8 +18,10 @@ from mxnet.gluon import Block
 from mxtrain.errors import InputError, listed
 from mxtrain.graph.calls import Nested, call, flattened, mapped
 from mxtrain.graph.nodes import Graph, Node, Tensor, variable_names
-from mxtrain.runtime import eager, gluon
-from mxtrain.runtime.modes import random_state
+from mxtrain.model.setup import BlockSetup
+from mxtrain.runtime import eager
+from mxtrain.runtime.places import Generator
+from mxtrain.runtime.reachable import PythonState
 from mxtrain.session.session import Session
 
 Path: TypeAlias = tuple[str, ...]  # From the root to a child, such as ("features", "4", "0", "body")
@@ -47,6 +51,11 @@ class Call:
     block: Block | None = None
     arguments: list[tuple[str, Tensor]] = attrs.field(factory=list)
     results: list[Tensor] = attrs.field(factory=list)
+    names: dict[Tensor, str] = attrs.field(factory=dict)  # Of the local variables that the block's code keeps them in
+
+    @property
+    def is_symbol(self) -> bool:
+        return self.block is None or isinstance(self.block, mx.gluon.SymbolBlock)
 
     def lineage(self) -> list[Call]:
         """From the root down to this call."""
@@ -59,6 +68,7 @@ class Trace:
     calls: list[Call]  # In the order in which they began, so the root is first
     owners: dict[Node, Call]  # The innermost call that made each operator
     uses_function: bool = False  # Whether it called an autograd.Function, of which the graph has only the forward pass
+    recording: bool = False  # What is_recording() said
 
     @classmethod
     def of_graph(cls, graph: Graph) -> Trace:
@@ -69,11 +79,11 @@ def children(block: Block) -> dict[str, Block]:
     return dict(block._children)
 
 
-def block_paths(block: Block, path: Path = ()) -> Iterator[tuple[Path, Block]]:
+def _block_paths(block: Block, path: Path = ()) -> Iterator[tuple[Path, Block]]:
     """Every block of a tree, parents first. A block that is shared comes once for each of its places."""
     yield path, block
     for key, child in children(block).items():
-        yield from block_paths(child, (*path, key))
+        yield from _block_paths(child, (*path, key))
 
 
 def _symbols(value: Nested) -> list[mx.sym.Symbol]:
@@ -90,66 +100,93 @@ def _argument_names(block: Block, given: Sequence[Nested]) -> list[str]:
     return [name for name, value in zip(names + ["x"] * len(given), given) for _ in _symbols(value)]
 
 
-class _ModeMarks(mx.AttrScope):
-    """Writes autograd's mode into the nodes for which the block's own code has switched it off."""
+class _NodeHook(mx.AttrScope):
+    """Calls a function whenever a node is made, and adds the attributes that it returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, hook: Callable[[], dict[str, str]]) -> None:
         super().__init__()
-        self._recording = mx.autograd.is_recording()
+        self._hook = hook
 
     def get(self, attr: dict[str, str] | None) -> dict[str, str]:
-        marks = {PAUSED: self._recording and not mx.autograd.is_recording(), PREDICTING: not mx.autograd.is_training()}
-        return super().get(attr) | {key: "True" for key, holds in marks.items() if holds}
+        return super().get(attr) | self._hook()
 
 
 class _Recorder:
-    """Notes the Symbols that enter and leave each block."""
+    """Notes the Symbols that enter and leave each block of a tree."""
 
-    def __init__(self) -> None:
+    def __init__(self, setup: BlockSetup) -> None:
         self.calls: list[Call] = []
         self.uses_function = False
+        self._first_calls = setup.first_calls
+        self._paths: dict[Block, list[Path]] = defaultdict(list)
+        for path, block in _block_paths(setup.block):
+            self._paths[block].append(path)
         self._stack: list[Call] = []
         self._events: list[tuple[Call, list[str] | None, list[mx.sym.Symbol]]] = []  # No names: these are results.
-
-    def watch(self, path: Path, block: Block) -> None:
-        """Replace the block's `forward`, and silence its hooks, which expect arrays. The caller restores both."""
-        forward = block.forward
-
-        def watched(*given: Nested) -> Nested:
-            current = Call(path, self._stack[-1] if self._stack else None, block)
-            self.calls.append(current)
-            self._events.append((current, _argument_names(block, given), _symbols(given)))
-            self._stack.append(current)
-            try:
-                result = forward(*given)
-            finally:
-                self._stack.pop()
-            self._events.append((current, None, _symbols(result)))
-            return result
-
-        vars(block).update(forward=watched, _forward_hooks={}, _forward_pre_hooks={})
+        self._frames: dict[Call, dict[FrameType, None]] = defaultdict(dict)
+        self._named: dict[tuple[Call, int], tuple[str, mx.sym.Symbol]] = {}
 
     @contextlib.contextmanager
-    def functions_noted(self) -> Iterator[None]:
-        """While autograd records, a Function would hand the Symbols to MXNet as arrays."""
-        original, thread = mx.autograd.Function.__call__, threading.get_ident()
-
-        def noted(function: mx.autograd.Function, *inputs: Any) -> Nested:
-            if threading.get_ident() != thread:
-                return original(function, *inputs)
-            self.uses_function = True
-            return function.forward(*inputs)
-
-        mx.autograd.Function.__call__ = noted
-        try:
+    def installed(self) -> Iterator[None]:
+        with (
+            self._first_calls.as_first_called(),
+            eager.replaced(Block, "__call__", self._call_block),
+            eager.replaced(mx.autograd.Function, "__call__", self._call_function),
+            _NodeHook(functools.partial(self._marks, mx.autograd.is_recording(), mx.autograd.is_training())),
+        ):
             yield
+
+    def _call_block(self, _: object, block: Block, *given: Nested) -> Nested:
+        """The block's hooks are left out, since they expect arrays."""
+        caller, paths = self._stack[-1] if self._stack else None, self._paths.get(block)
+        if not paths:
+            return block.forward(*given)
+        if caller and len(paths) > 1:  # A shared block is at home where it is first called.
+            paths[:] = [next((path for path in paths if path[: len(caller.path)] == caller.path), paths[0])]
+        current = Call(paths[0], caller, block)
+        self.calls.append(current)
+        self._events.append((current, _argument_names(block, given), _symbols(given)))
+        self._stack.append(current)
+        try:
+            result = block.forward(*given)
+            self._note_names()
         finally:
-            mx.autograd.Function.__call__ = original
+            self._stack.pop()
+        self._events.append((current, None, _symbols(result)))
+        return result
+
+    def _call_function(self, _: object, function: mx.autograd.Function, *inputs: Nested) -> Nested:
+        self.uses_function |= not self._first_calls.inside  # A hybridized block has only its forward under Gluon too.
+        return function.forward(*inputs)
+
+    def _marks(self, recording: bool, training: bool) -> dict[str, str]:
+        """The modes that the block's own code has switched off. In a hybridized block, that has no effect."""
+        self._note_names()
+        off = {PAUSED: recording > mx.autograd.is_recording(), PREDICTING: training > mx.autograd.is_training()}
+        return {key: "True" for key in off if off[key] and not self._first_calls.inside}
+
+    def _note_names(self) -> None:
+        """Look at the local variables of the user's code in the current call, including code that has returned."""
+        frame = inspect.currentframe()
+        frames = self._frames[self._stack[-1]] if self._stack else {}
+        while self._stack and frame and frame.f_code is not _Recorder._call_block.__code__:
+            if not frame.f_globals.get("__name__", "").startswith("mxnet") and "F" in frame.f_code.co_varnames:
+                frames[frame] = None
+            frame = frame.f_back
+        for frame in frames:
+            for name, value in frame.f_locals.items():
+                if isinstance(value, mx.sym.Symbol) and len(name) > 1:
+                    self._named.setdefault((self._stack[-1], id(value)), (name, value))
 
     def finish(self, outputs: list[mx.sym.Symbol]) -> Trace:
         """A node belongs to the call that is running when it first shows up, in an argument or in a result."""
         everything = [symbol for *_, symbols in self._events for symbol in symbols]
-        tensors = iter(Graph.parse(mx.sym.Group(everything + outputs)).outputs)
+        named = [
+            (current, name, output) for (current, _), (name, value) in self._named.items() for output in _symbols(value)
+        ]
+        tensors = iter(Graph.parse(mx.sym.Group([symbol for *_, symbol in named] + everything + outputs)).outputs)
+        for current, name, _ in named:
+            current.names.setdefault(next(tensors), name)
         owners: dict[Node, Call] = {}
         for current, names, symbols in self._events:
             found = [next(tensors) for _ in symbols]
@@ -167,47 +204,49 @@ class _Recorder:
         return Trace(Graph(list(tensors)), list(self.calls), owners, self.uses_function)
 
 
-def _operators(result: Nested) -> list[str]:
-    return [node.op for node in Graph.parse(mx.sym.Group(_symbols(result))).nodes()]
+def _structure(result: Nested) -> object:
+    return Graph.parse(mx.sym.Group(_symbols(result))).structure()
+
+
+def setup_of(session: Session) -> BlockSetup:
+    setup = session._model.setup
+    assert setup is not None
+    return setup
 
 
 def _trace(session: Session, mode: Callable[[], contextlib.AbstractContextManager[object]]) -> Trace:
-    block, setup = session.block, session._model.setup  # type: ignore[attr-defined]
-    assert block is not None
-    recorder, before = _Recorder(), eager.Attributes(gluon.descendants([block]))
+    setup = setup_of(session)
+    block, recorder, state = setup.block, _Recorder(setup), PythonState([setup.block])
 
     def compute() -> Nested:
         variables = mapped(mx.sym.var, list(setup.arguments))
         if setup.numpy.arrays:
             variables = mapped(mx.sym.Symbol.as_np_ndarray, variables)
-        with setup.numpy.entered(), mode(), recorder.functions_noted():
-            # In a hybridized block, autograd's scopes have no effect on the graph.
-            marked = mx.autograd.is_training() and not eager.is_hybridized(block)
-            with _ModeMarks() if marked else contextlib.nullcontext():
-                return call(block, variables)
+        # A new NameManager gives unnamed layers the names that they have in `session.symbol`.
+        with setup.numpy.entered(), mode(), mx.name.NameManager(), recorder.installed():
+            return call(block, variables)
 
     try:
-        for child, path in {child: path for path, child in reversed(list(block_paths(block)))}.items():
-            recorder.watch(path, child)
-        watched, generators = eager.Attributes(gluon.descendants([block])), random_state()
         result = compute()
         if not _symbols(result) or not all(isinstance(leaf, mx.sym.Symbol) for leaf in flattened(result)):
             raise NoGraphError(block, "it returned something other than Symbols")
-        trace = recorder.finish(_symbols(result))
-        if not eager.is_hybridized(block):
-            if random_state() != generators:
-                raise NoGraphError(block, "it draws random numbers in Python")
-            if counters := [key for key, value in watched.replaced() if type(value) in (int, float)]:
-                raise NoGraphError(block, f"a call changes {listed(counters)}")
-            if watched.replaced() and _operators(compute()) != _operators(result):
+        trace = attrs.evolve(recorder.finish(_symbols(result)), recording=mode is mx.autograd.record)
+        changes = [] if eager.is_hybridized(block) else state.changes()
+        if any(isinstance(change.place, Generator) for change in changes):
+            raise NoGraphError(block, "it draws random numbers in Python")
+        if changes:  # A first call may fill in settings. A second must then find nothing to change.
+            settled = PythonState([block])
+            if _structure(compute()) != _structure(result):
                 raise NoGraphError(block, "it keeps a state from one call to the next")
+            if counters := [change.name for change in settled.changes() if type(change.value) in (int, float)]:
+                raise NoGraphError(block, f"each call changes {listed(counters)}")
     except InputError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}".rstrip(".")
         raise NoGraphError(block, f"calling it on Symbols raised {cause}") from error
     finally:
-        before.restore()
+        state.restore()
     known = {*session.inputs, *session.params}
     if strangers := [name for name in variable_names(trace.graph.outputs) if name not in known]:
         raise NoGraphError(block, f"the Session has no values for {listed(strangers, 4)}")
@@ -215,14 +254,8 @@ def _trace(session: Session, mode: Callable[[], contextlib.AbstractContextManage
 
 
 def trace_prediction(session: Session) -> Trace:
-    """What a Session's block computes when it predicts. The nodes have the names that `session.symbol` gives them."""
-    trace = _trace(session, mx.autograd.pause)
-    if session.traced:
-        own, shown = trace.graph.nodes(), Graph.parse(session.symbol).nodes()
-        if [node.op for node in own] == [node.op for node in shown]:
-            for node, other in zip(own, shown):
-                node.name = node.name if node.is_variable else other.name
-    return trace
+    """What a Session's block computes when it predicts."""
+    return _trace(session, mx.autograd.pause)
 
 
 def trace_training(session: Session) -> Trace:

@@ -14,15 +14,18 @@ import numpy as np
 from mxtrain.arrays import agree
 from mxtrain.backends.mxnet.binding import corrected_executor
 from mxtrain.errors import InputError, ShapeError, listed
-from mxtrain.exporters.deploy import parameters_in, prediction_graph
+from mxtrain.exporters.deploy import prediction_graph
 from mxtrain.exporters.sizes import Shapes, Sizes, has_open_shape, is_numpy, shapes_of
-from mxtrain.exporters.tracing import NoGraphError
+from mxtrain.exporters.tracing import NoGraphError, Trace, setup_of
+from mxtrain.graph.calls import arguments, flattened
 from mxtrain.graph.heads import origin
 from mxtrain.graph.indices import index_rules
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream, variable, variable_names
 from mxtrain.graph.shapes import Shape, Spec, batch_size, shapes_at, tensor_shapes
-from mxtrain.runtime import eager
+from mxtrain.runtime import eager, gluon
+from mxtrain.runtime.modes import seeded
+from mxtrain.runtime.reachable import PythonState
 from mxtrain.session.session import Session
 
 Arrays = dict[str, np.ndarray]
@@ -183,22 +186,51 @@ def _rewired(inputs: Mapping[Node, list[Tensor]]) -> Iterator[None]:
             node.inputs = before[node]
 
 
-def require_true_trace(session: Session) -> None:
-    """Compare the graph of a block that the Session calls as it is with that block."""
-    if session.block is None or session.traced:
+def _in_training(session: Session, recording: bool, batch: Arrays) -> list[np.ndarray]:
+    """What a block's code returns when it is told that it is training, while its operators predict."""
+    setup = setup_of(session)
+    arrays = {name: mx.nd.array(array, session.context, array.dtype) for name, array in batch.items()}
+    with (
+        setup.numpy.entered(),
+        eager.unhybridized(gluon.descendants([setup.block])),
+        eager.mode_answered(True),
+        eager.replaced(mx.autograd, "is_recording", lambda _: recording),
+        eager.replaced(mx.gluon.Block, "__call__", lambda _, block, *given: block.forward(*given)),  # Without hooks
+    ):
+        given = {name: array.as_np_ndarray() if setup.numpy.arrays else array for name, array in arrays.items()}
+        return [output.asnumpy() for output in flattened(setup.block(*arguments(setup.arguments, given)))]
+
+
+def require_true_trace(session: Session, trained: Trace | None = None) -> None:
+    """Compare a block that the Session calls as it is with its graph: that of prediction, or else the `trained` one."""
+    block = session.block
+    if block is None or session.traced or (trained and eager.is_hybridized(block)):
         return
-    graph = prediction_graph(session)
-    if any(map(always_random, graph.nodes())):
-        if not eager.is_hybridized(session.block):
-            raise NoGraphError(session.block, "it draws random numbers, so call hybridize() to say that it is a graph")
+    graph = trained.graph if trained else prediction_graph(session)
+    draws = any(map(always_random, graph.nodes()))
+    if draws and eager.is_hybridized(block):  # It runs that graph, and may draw in another order.
         return
     require_checkable(session.inputs)
-    params = parameters_in(graph, session)
+    params, state = {name: array.asnumpy() for name, array in session.params.items()}, PythonState([block])
     batch = _made_up(graph, session.inputs, params, {})
-    found = [np.atleast_1d(output) for output in _on_mxnet(graph, batch | params)]
-    expected = [np.atleast_1d(output) for output in _stand_in(session).predict(batch)]
-    if len(found) != len(expected) or _differing(graph, found, expected):
-        raise NoGraphError(session.block, "it computes other results on Symbols than on arrays")
+    with seeded(0) if draws else contextlib.nullcontext():
+        found = _on_mxnet(graph, batch | params)
+    try:
+        with seeded(0) if draws else contextlib.nullcontext():
+            expected = _in_training(session, trained.recording, batch) if trained else _stand_in(session).predict(batch)
+    finally:  # A block may take its first batch to set itself up, and made-up inputs must not be that.
+        state.restore()
+        written = [
+            name for name, array in session.params.items() if array.asnumpy().tobytes() != params[name].tobytes()
+        ]
+        session.params.update({name: params[name] for name in written})
+    if written:
+        raise NoGraphError(block, f"on arrays it writes to {listed(written, 3)}")
+    if len(found) != len(expected) or _differing(
+        graph, *(list(map(np.atleast_1d, side)) for side in (found, expected))
+    ):
+        advice = ". If it only draws its random numbers in another order, call hybridize()" * draws
+        raise NoGraphError(block, f"it computes other results on Symbols than on arrays{advice}")
 
 
 @attrs.frozen

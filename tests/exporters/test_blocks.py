@@ -72,6 +72,24 @@ def test_a_block_that_is_no_graph_is_refused(tmp_path, compute, cause):
     assert not list(tmp_path.iterdir())
 
 
+class Counting(nn.HybridBlock):
+    calls, limit = 0, None
+
+    def hybrid_forward(self, F, x):
+        self.limit = self.limit or 1
+        self.calls += self.step
+        return F.clip(x, -self.limit, self.limit) * float(self.calls < 100)
+
+
+def test_a_first_call_may_fill_in_a_setting_but_no_call_may_count(tmp_path):
+    net = Counting()
+    net.step = 0
+    assert_converts(mt.Session(net, {"x": (2, 3)}), tmp_path, {"x": sample(3, 3)})
+    net.step = 1
+    with pytest.raises(mt.InputError, match="each call changes calls"):
+        mt.export_onnx(mt.Session(net, {"x": (2, 3)}), tmp_path / "net.onnx")
+
+
 @pytest.mark.parametrize("hybridized", [False, True])
 def test_a_block_that_was_cast_after_it_ran(tmp_path, hybridized):
     net = nn.HybridSequential()
@@ -103,3 +121,12 @@ def test_a_new_detector_whose_variances_are_negative_and_whose_scores_tie(tmp_pa
     assert min(array.asnumpy().min() for name, array in session.params.items() if name.endswith("var")) < -0.01
     found = onnxruntime.InferenceSession(mt.export_onnx(session, tmp_path / "net.onnx")).run(None, batch)
     np.testing.assert_allclose(found[0], session.predict(batch)[0], atol=1e-4, equal_nan=False)
+
+
+def test_an_export_is_not_hidden_behind_a_later_epoch(tmp_path):
+    session = mt.Session(nn.Dense(2), {"x": (2, 3)})
+    mt.export(session, tmp_path / "net", epoch=7)
+    with pytest.raises(mt.InputError, match="already has parameters of epoch 7"):
+        mt.export(session, tmp_path / "net")
+    assert not (tmp_path / "net-0000.params").exists()
+    assert mt.export(session, tmp_path / "net", epoch=0)[1].exists()

@@ -14,13 +14,21 @@ import mxtrain as mt
 from mxtrain.backends.torch import registry
 
 
-def test_the_samples_run(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def without_tf32():
+    """torch.export reads the older of PyTorch's two settings, and fails if only the newer one was changed."""
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def test_the_samples_run_and_write_the_source_that_the_page_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(registry.REGISTERED, "khatri_rao", None)  # Takes the sample's registration back afterwards.
     page, namespace = Path(__file__).parents[2] / "docs" / "pytorch.md", {}
-    for sample in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+    samples = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    shown = samples.pop(1)
+    for sample in samples:
         exec(compile(sample, str(page), "exec"), namespace)
-    assert namespace["logits"].fc_weight.grad.abs().sum() > 0
+    assert shown == (tmp_path / "converted" / "model.py").read_text()
 
 
 @pytest.fixture

@@ -4,15 +4,10 @@ from collections import defaultdict
 
 import pytest
 import torch
-from both_backends import assert_close, on_mxnet, on_torch, run_on_torch, with_loss
+from both_backends import assert_close, on_mxnet, on_torch, run_on_torch
 from torch_cases import all_cases
 
-import mxtrain as mt
 from mxtrain.backends.torch.operators import OPERATORS, host
-from mxtrain.exporters.torch.model import build
-from mxtrain.exporters.torch.module import as_module
-from mxtrain.exporters.torch.source import run_source, write_source
-from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import Graph, Node
 
@@ -70,15 +65,3 @@ def test_under_autocast(cases):
             found = run_on_torch(case)
         assert all(found[name].dtype == torch.float32 for name in found if name.startswith("gradient"))
         assert_close(*[results["prediction 0"].double().numpy() for results in (found, expected)], case.name, 0.05)
-
-
-@families(without=host.OPERATORS | LABELLED | MAKE_LOSS)
-def test_written_source_computes_what_the_module_does(cases):
-    for case in cases:
-        values = with_loss(case)[1]
-        specs = {name: mt.Spec(values[name].shape, values[name].dtype) for name in case.inputs}
-        model = build(Graph.parse(case.symbol), specs, values, case.learnable)
-        expected = as_module(model)(*[torch.tensor(values[name]) for name in model.inputs])
-        found = run_source(write_source(model, "model.npz"), model)(values)
-        for output, wanted in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
-            assert_close(output, wanted.detach().numpy(), case.name, 1e-6)

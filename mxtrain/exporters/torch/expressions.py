@@ -1,190 +1,168 @@
-"""Python text for one step of a translation: plain PyTorch where torch.fx finds that short, or else a helper's call."""
+"""Nodes as PyTorch's own functions, where those predict the same and the table of operators takes a longer way."""
 
 from __future__ import annotations
 
-import ast
-import builtins
-import inspect
-import math
-import operator
-import sys
-import textwrap
-import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, fx
+import numpy as np
 
-from mxtrain.backends.torch.translation import Step
-from mxtrain.errors import InputError
+from mxtrain.exporters.deploy import ABSORBS_NAN
+from mxtrain.exporters.sizes import Formula
+from mxtrain.exporters.torch.forms import Form, View
+from mxtrain.exporters.torch.layers import ABSORBING_RELU
+from mxtrain.exporters.torch.table import scalar_of, subscript, table_form
+from mxtrain.exporters.torch.text import literal, slot
+from mxtrain.graph.nodes import Tensor
 
-_MOST_CALLS = 3  # In an expression that is still easier to read than a helper's name
-_SYMBOLS: Mapping[object, str] = {
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.pow: "**"},
-    **{operator.eq: "==", operator.ne: "!=", operator.gt: ">", operator.ge: ">=", operator.lt: "<", operator.le: "<="},
-    operator.matmul: "@",
+_ACTIVATIONS = {"relu": "F.relu", "sigmoid": "torch.sigmoid", "tanh": "torch.tanh", "softrelu": "F.softplus"}
+_ACTIVATIONS |= {"softsign": "F.softsign", "selu": "F.selu", "gelu": "F.gelu"}
+_WITH_SCALAR = {
+    **{"_plus_scalar": "$0 + {}", "_minus_scalar": "$0 - {}", "_rminus_scalar": "{} - $0", "_mul_scalar": "$0 * {}"},
+    **{"_div_scalar": "$0 / {}", "_rdiv_scalar": "{} / $0"},
+    **{"_maximum_scalar": "$0.clamp(min={})", "_minimum_scalar": "$0.clamp(max={})"},
 }
-# The defaults of PyTorch's convolutions and pooling, which have no signature to read them from
-_DEFAULTS: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(["stride", "dilation"], (1, (1,), (1, 1), (1, 1, 1))),
-    **dict.fromkeys(["padding", "output_padding"], (0, (0,), (0, 0), (0, 0, 0))),
-    **dict.fromkeys(["ceil_mode", "return_indices"], (False,)),
-    **dict.fromkeys(["groups", "count_include_pad"], (1,)),
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
+_REDUCTIONS |= {"_np_sum": "sum", "_npi_mean": "mean", "_np_max": "amax", "_np_min": "amin"}
+
+
+def _one_or_all(values: list[int]) -> str:
+    return literal(values[0] if len(values) == 1 else tuple(values))
+
+
+def _as(dtype: object) -> str:
+    return ".float()" if dtype == np.float32 else f".to(torch.{dtype})"
+
+
+def _activation(view: View) -> str | None:
+    kind = view.option("act_type", "leaky" if view.node.op == "LeakyReLU" else "relu")
+    if view.option(ABSORBS_NAN):
+        return ABSORBING_RELU.format("$0")
+    if kind in ("leaky", "elu"):
+        return f"F.{'elu' if kind == 'elu' else 'leaky_relu'}($0, {slot('slope', view.option('slope', 0.25))})"
+    return f"{_ACTIVATIONS[kind]}($0)" if kind in _ACTIVATIONS else None
+
+
+def _with_scalar(view: View) -> str:
+    return _WITH_SCALAR[view.node.op].format(slot("scalar", scalar_of(view.node)))
+
+
+def _clip(view: View) -> str:
+    bounds = [float(view.option(key)) for key in ("a_min", "a_max")]
+    return "F.relu6($0)" if bounds == [0, 6] else f"$0.clamp({literal(bounds)[1:-1]})"
+
+
+def _reduction(view: View) -> str | None:
+    named = [axis % view.rank for axis in view.node.entries("axis")]
+    axes = [axis for axis in range(view.rank) if not named or (axis in named) != bool(view.option("exclude"))]
+    if not axes or view.option("dtype"):
+        return None
+    text = f"$0.{_REDUCTIONS[view.node.op]}({_one_or_all(axes)}{', keepdim=True' * bool(view.option('keepdims'))})"
+    is_scalar = len(axes) == view.rank and not view.option("keepdims")
+    return text + ".reshape(1)" if is_scalar and not view.node.op.startswith("_np") else text
+
+
+def _sorted(view: View) -> str | None:
+    """`sort`, `argsort` and `topk`."""
+    kind = view.option("ret_typ", "value" if view.node.op == "sort" else "indices")
+    if kind not in ("value", "indices") or ("axis" in view.node.options and view.option("axis") is None):
+        return None
+    axis, descending = view.option("axis", -1), not view.option("is_ascend", view.node.op != "topk")
+    text = f"$0.sort(dim={axis}, descending={descending}, stable=True).{'values' if kind == 'value' else 'indices'}"
+    if view.node.op == "topk" and view.option("k", 1) > 0:
+        text += f".narrow({axis}, 0, {view.option('k', 1)})"
+    return text if kind == "value" else text + _as(np.dtype(view.option("dtype", "float32")))
+
+
+def _l2_normalization(view: View) -> str | None:
+    """`F.normalize` has its epsilon outside the root."""
+    axes = {"instance": range(1, view.rank), "channel": [1], "spatial": range(2, view.rank)}
+    total = f"$0.square().sum({_one_or_all(list(axes[view.option('mode', 'instance')]))}, keepdim=True)"
+    return None if view.dtype == np.float16 else f"$0 / ({total} + {view.option('eps', 1e-10)}).sqrt()"
+
+
+def _slice_like(view: View) -> Form:
+    data, like = view.node.inputs
+    if like.node.op == "_mul_scalar":  # GluonCV passes `x * 0`.
+        like = like.node.inputs[0]
+    axes = [axis % view.rank for axis in view.node.entries("axes") or range(view.rank)]
+    parts = [slice(f"$1.shape[{axis}]" if axis in axes else None) for axis in range(view.rank)]
+    return Form(f"$0[{subscript(tuple(parts))}]", [data, like])
+
+
+def _crop(view: View) -> str | None:
+    if view.option("center_crop"):
+        return None
+    sizes = ("$1.shape[2]", "$1.shape[3]") if len(view.node.inputs) > 1 else view.node.entries("h_w")
+    top, left = view.node.entries("offset") or (0, 0)
+    return f"$0.narrow(2, {top}, {sizes[0]}).narrow(3, {left}, {sizes[1]})"
+
+
+def _arange(view: View) -> str | None:
+    if view.option("repeat", 1) != 1 or view.option("step", 1) != 1 or view.option("infer_range"):
+        return None
+    start, stop = view.option("start", 0), view.option("stop")
+    bounds = [start] if stop is None else [start, stop] if start else [stop]
+    texts = [slot("count", int(bound) if bound % 1 == 0 else bound) for bound in bounds]
+    return f"torch.arange({', '.join(texts)}, dtype=torch.{view.dtype}, device=$device)"
+
+
+def _arange_like(view: View) -> str | None:
+    if (view.option("start", 0), view.option("step", 1), view.option("repeat", 1)) != (0, 1, 1) or view.option(
+        "axis"
+    ) is None:
+        return None
+    return f"torch.arange($0.shape[{view.option('axis')}], dtype=$0.dtype, device=$0.device)"
+
+
+def _sample(template: str, view: View) -> str | None:
+    return template if not view.node.entries("shape") and view.dtypes[Tensor(view.node)] == view.dtype else None
+
+
+def _same_dtype(view: View) -> str | None:
+    return "$0" if view.dtype == view.dtypes[Tensor(view.node)] else None
+
+
+_EXPRESSIONS: Mapping[str, Callable[[View], str | None]] = {
+    **dict.fromkeys(["Activation", "LeakyReLU", "relu", "_npx_relu"], _activation),
+    **dict.fromkeys(_WITH_SCALAR, _with_scalar),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(["sort", "argsort", "topk"], _sorted),
+    **dict.fromkeys(["_maximum", "broadcast_maximum"], lambda _: "torch.maximum($0, $1)"),
+    **dict.fromkeys(["_minimum", "broadcast_minimum"], lambda _: "torch.minimum($0, $1)"),
+    **dict.fromkeys(["_arange", "_npi_arange"], _arange),
+    "_contrib_arange_like": _arange_like,
+    "amp_cast": _same_dtype,
+    "add_n": lambda view: " + ".join(f"${index}" for index in range(len(view.node.inputs))),
+    "clip": _clip,
+    "Crop": _crop,
+    "L2Normalization": _l2_normalization,
+    "_contrib_div_sqrt_dim": lambda _: "$0 / $0.shape[-1] ** 0.5",
+    "_sample_normal": partial(_sample, "($0 + $1 * torch.randn_like($0)).detach()"),
+    "_sample_gamma": partial(_sample, "torch.distributions.Gamma($0, 1 / $1, validate_args=False).sample()"),
 }
 
 
-def literal(value: object, leaf: Callable[[object], str] | None = None) -> str:
-    """Source for a plain value. `leaf` writes whatever else it contains."""
-    if isinstance(value, tuple | list):
-        items = ", ".join(literal(item, leaf) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if isinstance(value, str):
-        text = repr(value)
-        return text if '"' in value or "'" in value else f'"{text[1:-1]}"'
-    if value is None or isinstance(value, int | float | torch.dtype):
-        return repr(value)
-    if leaf is None:
-        raise ValueError(f"a {type(value).__name__} can't be written as source")
-    return leaf(value)
+def own_form(view: View) -> Form | None:
+    """The node in PyTorch's own terms. Integers are left to the table, which keeps MXNet's dtypes and rounding."""
+    if view.node.op == "slice_like":
+        return _slice_like(view)
+    is_plain = view.node.op in _EXPRESSIONS and view.dtype.kind == "f"
+    text = _EXPRESSIONS[view.node.op](view) if is_plain else None
+    return Form(text) if text else None
 
 
-def _public_name(function: object) -> str:
-    name = getattr(function, "__name__", "")
-    for prefix, module in (("F", F), ("torch", torch)):
-        for spelling in (name, name.removesuffix("_with_indices")):
-            if getattr(module, spelling, None) is function:
-                return f"{prefix}.{spelling}"
-    raise ValueError(f"{name} has no public name")
-
-
-def _is_default(function: object, key: str, value: object) -> bool:
-    if inspect.isfunction(function) and key in (parameters := inspect.signature(function).parameters):
-        return parameters[key].default == value
-    # In pooling, the stride defaults to the window's size.
-    return value in _DEFAULTS.get(key, ()) and not (key == "stride" and "pool" in _public_name(function))
-
-
-def _subscript(index: object) -> str:
-    if isinstance(index, tuple):
-        return ", ".join(map(_subscript, index))
-    if not isinstance(index, slice):
-        return literal(index)
-    bounds = ["" if bound is None else literal(bound) for bound in (index.start or None, index.stop, index.step)]
-    return ":".join(bounds if index.step else bounds[:2])
-
-
-def _write(value: object, nested: bool = False) -> str:
-    """Source for a traced value. Raises ValueError for what it can't write."""
-    if not isinstance(value, fx.Node):
-        text = literal(value, lambda item: _write(item) if isinstance(item, fx.Node) else literal(item))
-        return f"({text})" if nested and text.startswith("-") else text
-    if value.op == "placeholder":
-        return value.meta["text"]
-    if len(value.users) > 1:
-        raise ValueError("a value would be computed twice")
-    target, arguments = value.target, list(value.args)
-    if target in _SYMBOLS:
-        text = f"{_write(arguments[0], True)} {_SYMBOLS[target]} {_write(arguments[1], True)}"
-        return f"({text})" if nested else text
-    if target is getattr:
-        return f"{_write(arguments[0], True)}.{arguments[1]}"
-    if target is operator.getitem:
-        return f"{_write(arguments[0], True)}[{_subscript(arguments[1])}]"
-    head = f"{_write(arguments.pop(0), True)}.{target}" if value.op == "call_method" else _public_name(target)
-    if head.startswith(("F.conv", "F.linear")) and arguments[-1] is None:
-        arguments.pop()
-    options = [f"{key}={_write(item)}" for key, item in value.kwargs.items() if not _is_default(target, key, item)]
-    return f"{head}({', '.join([*map(_write, arguments), *options])})"
-
-
-def inlined(step: Step, texts: Sequence[str], examples: Sequence[Tensor]) -> str | None:
-    """The step as a short expression that holds for inputs of any size, if there is one."""
-    graph = fx.Graph()
-    tracer = fx.proxy.GraphAppendingTracer(graph)
-
-    def placeholder(text: str) -> fx.Proxy:
-        node = graph.placeholder("operand")
-        node.meta["text"] = text
-        return fx.Proxy(node, tracer)
-
-    operands = [placeholder(text) for text in texts]
-    for operand, example in zip(operands, examples, strict=True):
-        operand.ndim, operand.dtype = example.ndim, example.dtype
-    if "device" in step.settings:
-        return None
-    settings = {"training": placeholder("self.training")} if step.settings else {}
-    try:
-        result = step.function(*operands, *step.constants, **step.options, **settings)
-        if not isinstance(result, fx.Proxy):
-            return None
-        graph.output(result.node)
-        calls = [node for node in graph.nodes if node.op.startswith("call")]
-        if len(calls) > _MOST_CALLS or not all(node.users for node in calls):  # An unused call has a side effect.
-            return None
-        return _write(result.node)
-    except Exception:  # Tracing fails in many ways wherever a function looks at sizes.
-        return None
-
-
-def called(step: Step, texts: Sequence[str], device: str) -> str:
-    """The step as a call of its function, without the options that are at their defaults."""
-    options = {key: literal(value) for key, value in step.options.items() if not _is_default(step.function, key, value)}
-    options |= {key: {"training": "self.training", "device": device}[key] for key in step.settings}
-    arguments = [*texts, *map(literal, step.constants), *(f"{key}={text}" for key, text in options.items())]
-    return f"{step.function.__name__}({', '.join(arguments)})"
-
-
-class Helpers:
-    """The source of functions, with that of all they use, and the imports that they need."""
-
-    def __init__(self) -> None:
-        self.imports = {"import torch", "import torch.nn.functional as F", "from torch import Tensor"}
-        self.definitions: dict[str, str] = {}
-        self._meanings: dict[str, object] = {"torch": torch, "F": F, "Tensor": Tensor}
-
-    @property
-    def names(self) -> set[str]:
-        return {*self._meanings, *vars(builtins)}
-
-    def add(self, name: str, value: object) -> None:
-        """Make `name` mean `value` in the written file."""
-        if name in self._meanings:
-            if self._meanings[name] is not value:
-                raise InputError(f"its code uses the name {name} for something else than other layers do")
-            return
-        self._meanings[name] = value
-        home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""
-        if home.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy"):
-            self.imports.add(_import(name, value, home))
-        elif inspect.isfunction(value) and value.__name__ == name != "<lambda>" and not value.__closure__:
-            self._copy(value)
-        elif isinstance(value, int | float | str | tuple):
-            self.definitions[name] = f"{name} = {literal(value)}\n"
-        else:
-            raise InputError(f"its code needs {name}, which is neither a plain function nor a part of PyTorch")
-
-    def _copy(self, function: types.FunctionType) -> None:
-        try:
-            source = textwrap.dedent(inspect.getsource(function))
-        except OSError:
-            raise InputError(f"the source of {function.__name__} can't be found") from None
-        tree = ast.parse(source).body[0]
-        assert isinstance(tree, ast.FunctionDef)
-        tree.decorator_list = []  # Only register_torch_operator leaves a function as it is.
-        names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-        local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-        local |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-        for name in dict.fromkeys(node.id for node in names):
-            if name in function.__globals__ and name not in local:
-                self.add(name, function.__globals__[name])
-        self.definitions[function.__name__] = "".join(source.splitlines(keepends=True)[tree.lineno - 1 :])
-
-
-def _import(name: str, value: object, home: str) -> str:
-    if isinstance(value, types.ModuleType):
-        return f"import {home}" if home == name else f"import {home} as {name}"
-    own = getattr(value, "__name__", name)
-    return f"from {home} import {own}" + (f" as {name}" if own != name else "")
+def constant_form(view: View, formulas: list[Formula], in_memory: bool) -> Form:
+    """A node that makes a tensor from nothing, in a shape that may follow those of other tensors."""
+    sources = list(dict.fromkeys(tensor for formula in formulas for tensor, _ in formula.factors))
+    sizes = []
+    for factors, scale in formulas:
+        terms = [f"${sources.index(tensor)}.shape[{axis}]" for tensor, axis in factors]
+        terms += [slot("size", scale.numerator)] * (scale.numerator != 1 or not terms)
+        sizes.append(" * ".join(terms) + f" // {scale.denominator}" * (scale.denominator != 1))
+    kind = view.node.op.rpartition("_")[2]
+    if kind not in ("zeros", "ones"):
+        return Form(table_form(view, in_memory, shape=f"({', '.join(sizes)},)").template, sources)
+    if sources and view.dtypes[sources[0]] == view.dtype:
+        return Form(f"$0.new_{kind}({', '.join(sizes)})", sources)
+    return Form(f"torch.{kind}({', '.join(sizes) or '()'}, dtype=torch.{view.dtype}, device=$device)", sources)

@@ -1,83 +1,81 @@
-"""A translated net as a torch.nn.Module."""
+"""Running a net's source, and giving the module the Session's parameters."""
 
 from __future__ import annotations
 
-import inspect
-import keyword
-import re
-from collections.abc import Callable, Collection, Iterable
+import hashlib
+import linecache
+import sys
+import types
+import uuid
+from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mxtrain.errors import InputError, listed
-from mxtrain.exporters.torch.model import TorchModel
+from mxtrain.errors import InputError
+from mxtrain.exporters.torch.source import Source
+from mxtrain.exporters.verify import Arrays, Predict
 
-
-def argument_names(inputs: Iterable[str], reserved: Collection[str] = ()) -> list[str]:
-    """The inputs' names, changed as little as Python allows."""
-    names: list[str] = []
-    for given in inputs:
-        name = re.sub(r"^(?=\d|__|$)", "input", re.sub(r"\W", "_", given, flags=re.ASCII))
-        while keyword.iskeyword(name) or name in ("self", *names) or name in reserved:
-            name += "_"
-        names.append(name)
-    return names
+_FOLLOWING_THE_MODE = ("Dropout", "BatchNorm", "LSTM", "GRU", "RNN")
 
 
-class TranslatedNet(nn.Module):
-    """Takes the net's inputs in order, and returns its output, or a tuple of several."""
-
-    def __init__(self, model: TorchModel) -> None:
-        super().__init__()
-        self.translation = model.translation
-        self.input_names = list(model.inputs)
-        self.paths = {name: weight.path.split(".") for name, weight in model.weights.items()}
-        for name, weight in model.weights.items():
-            *parents, last = self.paths[name]
-            owner = self
-            for parent in parents:
-                if getattr(owner, parent, None) is None:
-                    owner.add_module(parent, nn.Module())
-                owner = getattr(owner, parent)
-            if weight.is_buffer:
-                owner.register_buffer(last, torch.tensor(weight.values))
-            else:
-                owner.register_parameter(last, nn.Parameter(torch.tensor(weight.values), weight.trainable))
-
-    def compute(self, inputs: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
-        variables = dict(zip(self.input_names, inputs))
-        for name, path in self.paths.items():  # Looked up each time, since .to() and wrappers replace them.
-            value = self
-            for part in path:
-                value = getattr(value, part)
-            variables[name] = value
-        outputs = self.translation(variables, self.training)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def __reduce__(self) -> tuple[Callable[..., TranslatedNet], tuple[list[str]], object]:
-        return _blank, (self.input_names,), self.__getstate__()
+def _blank(name: str, text: str, objects: Mapping[str, object], kind: str) -> nn.Module:
+    return object.__new__(getattr(_executed(name, text, objects), kind))
 
 
-def _class_for(inputs: Iterable[str]) -> type[TranslatedNet]:
-    """A subclass whose `forward` names its arguments: torch.export matches `dynamic_shapes` against them."""
-    names = argument_names(inputs)
+def _executed(name: str, text: str, objects: Mapping[str, object]) -> types.ModuleType:
+    """The source as a Python module. torch.compile looks it up by name, and tracebacks show its lines."""
+    if name in sys.modules:
+        return sys.modules[name]
+    module, filename = types.ModuleType(name), f"<{name}>.py"
+    vars(module).update(objects, __file__=filename)
+    linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
+    exec(compile(text, filename, "exec"), vars(module))
 
-    def forward(self: TranslatedNet, *given: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
-        tensors = [*given, *[named[name] for name in names[len(given) :] if name in named]]
-        if not len(tensors) == len(given) + len(named) == len(names) or not all(map(torch.is_tensor, tensors)):
-            found = listed([*(type(value).__name__ for value in given), *(f"{name}=" for name in named)])
-            raise InputError(f"The net takes a torch.Tensor for each of {listed(names)}, but got {found}.")
-        return self.compute(tensors)
+    def reduce(self: nn.Module, protocol: int) -> tuple[Callable[..., nn.Module], tuple[object, ...], object]:
+        """A pickle, as for another process, carries the source with it."""
+        return _blank, (name, text, dict(objects), type(self).__name__), self.__getstate__()
 
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ["self", *names]]
-    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return type(TranslatedNet.__name__, (TranslatedNet,), {"forward": forward, "__module__": __name__})
+    for value in vars(module).values():
+        if isinstance(value, type) and value.__module__ == name:
+            value.__reduce_ex__ = reduce  # type: ignore[assignment]
+    return sys.modules.setdefault(name, module)
 
 
-def _blank(inputs: Iterable[str]) -> TranslatedNet:
-    return object.__new__(_class_for(inputs))
+def run_source(source: Source, text: str) -> types.ModuleType:
+    objects = source.helpers.objects
+    suffix = uuid.uuid4().hex if objects else hashlib.sha256(text.encode()).hexdigest()
+    return _executed(f"mxtrain_net_{suffix[:16]}", text, objects)
 
 
-def as_module(model: TorchModel) -> TranslatedNet:
-    return _class_for(model.inputs)(model).eval()
+def new_module(source: Source, text: str | None = None) -> nn.Module:
+    """The net with a copy of its parameters, in evaluation mode."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        net = run_source(source, text or source.text({})).Net(None)
+    state = net.state_dict()
+    for key, weight in source.tree.weights.items():
+        values = torch.from_numpy(np.ascontiguousarray(weight.taken_from(source.params.values[weight.name])))
+        state[key].copy_(values.reshape(state[key].shape))
+    return net.eval()
+
+
+def predictor(source: Source, net: nn.Module) -> Predict:
+    def predict(batch: Arrays) -> list[np.ndarray]:
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                outputs = net(*[torch.tensor(batch[name]) if name in batch else None for name in source.inputs])
+        except Exception as error:
+            raise InputError(f"The source for PyTorch fails when it runs: {str(error)[:400]}") from error
+        return [output.detach().numpy() for output in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+    return predict
+
+
+def training_predictor(source: Source) -> Predict:
+    """Takes the branches of training, with no dropout and with the running statistics, so that it can be compared."""
+    net = new_module(source, source.text({}).replace("training=self.training", "training=False"))
+    for module in net.modules():
+        bases = [base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch.")]
+        module.training = not bases[0].startswith(_FOLLOWING_THE_MODE)
+    return predictor(source, net)

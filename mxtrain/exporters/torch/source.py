@@ -1,206 +1,177 @@
-"""A translated net as the text of a Python file that needs only PyTorch and NumPy."""
+"""A net as the text of a Python file that needs only PyTorch."""
 
 from __future__ import annotations
 
 import ast
-import itertools
-import keyword
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+import attrs
 import numpy as np
-import torch
-from torch import Tensor
 
-from mxtrain.backends.torch.operators.host import OnHost
-from mxtrain.backends.torch.translation import Step
-from mxtrain.errors import InputError, listed
-from mxtrain.exporters.torch.expressions import Helpers, called, inlined, literal
-from mxtrain.exporters.torch.model import TorchModel
-from mxtrain.exporters.torch.module import argument_names
-from mxtrain.exporters.verify import Arrays, Predict
-from mxtrain.graph.nodes import PREFIX, Node
+from mxtrain.exporters.torch.bodies import Module
+from mxtrain.exporters.torch.classes import Classes, is_sequential
+from mxtrain.exporters.torch.groups import group_symbols
+from mxtrain.exporters.torch.helpers import Helpers
+from mxtrain.exporters.torch.steps import flow_of
+from mxtrain.exporters.torch.text import filled, literal, slot, wrapped
+from mxtrain.exporters.torch.tree import Tree
+from mxtrain.exporters.tracing import Trace
+from mxtrain.graph.nodes import variable_names
+from mxtrain.graph.shapes import Spec
 
-_TEMPLATE = '''"""A net converted from MXNet. `Net()` has the trained weights, and starts in evaluation mode."""
-
-from __future__ import annotations
-
-{imports}
-
-WEIGHTS = Path(__file__).with_name({weights})
-
-
-class Net(nn.Module):
-    def __init__(self, weights: str | Path | None = WEIGHTS) -> None:
-        """With `weights=None` the parameters are zeros, for you to fill."""
-        super().__init__()
-{members}
-        if weights is not None:
-            with np.load(weights) as arrays:
-                self.load_state_dict({{name: torch.from_numpy(arrays[name + ".npy"]) for name in self.state_dict()}})
-        self.eval()
-
-    def forward(self{arguments}) -> {result}:
-{body}
-'''
-_IMPORTS = ("from pathlib import Path", "import numpy as np", "from torch import nn")
-_WIDTH = 112  # Of a line of `forward`, without its indentation
-_NAMES = ("Net", "WEIGHTS", "Path", "np", "nn")
+_NAMES = ("Net", "WEIGHTS", "CONSTANTS", "OPTIMIZER", "load_optimizer", "annotations")
+_MOST_VALUES = 12  # Of a constant that is written into the source
+_KEEP_STATISTICS = '''
+def train(self, mode: bool = True) -> Net:
+    """A BatchNorm with a momentum of 0 uses its running statistics in training too."""
+    super().train(mode)
+    for module in self.modules():
+        if getattr(module, "momentum", None) == 0:
+            module.eval()
+    return self'''
+_SLICE = """
+def __getitem__(self, index: int | slice) -> nn.Module:
+    return nn.Sequential(*self)[index]  # A slice is no Net."""
 
 
-def _is_plain(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
+@attrs.frozen
+class Parameters:
+    """A Session's parameters, and what each is to it."""
+
+    values: Mapping[str, np.ndarray]
+    trainable: Collection[str]
+    statistics: Collection[str]
+    constants: Collection[str]
+
+    def is_buffer(self, name: str) -> bool:
+        return name in self.statistics or name in self.constants or self.values[name].dtype.kind != "f"
 
 
-def _member(parts: list[str]) -> str:
-    text = "self"
-    for part in parts:
-        text = f"{text}.{part}" if _is_plain(part) else f"getattr({text}, {literal(part)})"
-    return text
+class Source:
+    """The source for a prediction's trace and, if the net branches, that of training.
+
+    `untrainable` says why there is no trace of training. `in_memory` admits layers that have no source.
+    """
+
+    def __init__(
+        self,
+        traces: Sequence[Trace],
+        specs: Mapping[str, Spec],
+        params: Parameters,
+        in_memory: bool,
+        untrainable: str | None = None,
+    ) -> None:
+        used = {name for trace in traces for name in variable_names(trace.graph.outputs)}
+        self.inputs = {name: spec for name, spec in specs.items() if name in used}
+        self.params, self.helpers = params, Helpers()
+        flows = [flow_of(trace, self.inputs, params.values, self.helpers, in_memory) for trace in traces]
+        for flow in flows:
+            group_symbols(flow)
+        self.tree = Tree(flows, list(self.inputs))
+        # The keys of the values that a new net can neither draw nor learn, and that are too many for the source
+        self.constants = [key for key, weight in self.tree.weights.items() if weight.name in params.constants]
+        self._classes = Classes(self.tree.root, {*self.helpers.names, *_NAMES}, self._tensor)
+        refusal = untrainable and f"raise NotImplementedError({literal(untrainable)})"
+        self._net = self._classes.instance(self.tree.root, refusal)
+
+    def _tensor(self, holder: Module) -> str:
+        """The statement that makes a parameter or a buffer outside a layer."""
+        name, params = holder.parameter, self.params
+        values = params.values[name]
+        sizes = ", ".join(slot("size", size) for size in values.shape)
+        dtype = "" if values.dtype == np.float32 else f", dtype=torch.{values.dtype}"
+        text = f"torch.{'ones' if name.endswith(('gamma', 'var', 'scale')) else 'zeros'}({sizes}{dtype})"
+        if name not in params.trainable and name not in params.statistics:
+            self.constants = [key for key in self.constants if key != holder.key]
+            if values.size <= _MOST_VALUES:
+                numbers = [float(str(value)) if values.dtype.kind == "f" else value.item() for value in values.flat]
+                text = f"torch.tensor({slot(holder.name, numbers)}{dtype})" + f".reshape({sizes})" * (values.ndim != 1)
+            else:
+                self.constants.append(holder.key)
+        elif name in params.trainable and not name.endswith(("gamma", "scale", "beta", "bias")):
+            drawn = f"nn.init.xavier_uniform_(torch.empty({sizes}{dtype}))"
+            text = drawn if values.ndim > 1 else f"0.1 * torch.randn({sizes}{dtype})"
+        if params.is_buffer(name):
+            return f"self.register_buffer({literal(holder.name)}, {text})"
+        return f"self.{holder.name} = nn.Parameter({text})"
+
+    def _learnable(self, module: Module) -> dict[str, str]:
+        """MXNet's names of the nn.Parameters in a module, by the text that refers to each."""
+        found: dict[str, str] = {}
+        for part in module.walk():
+            weights = part.layer.weights if part.layer else {}
+            found |= {f"{part.text()}.{key}": weight.name for key, weight in weights.items() if not weight.fixed}
+            if part.parameter and not self.params.is_buffer(part.parameter):
+                found[part.text()] = part.parameter
+        return {text: name for text, name in found.items() if name not in self.params.statistics}
+
+    def _frozen(self, module: Module) -> Iterator[str]:
+        """The largest parts of a module in which no parameter is trained."""
+        held = self._learnable(module)
+        frozen = [text for text, name in held.items() if name not in self.params.trainable]
+        if frozen and len(frozen) == len(held):
+            yield module.text()
+        elif frozen and module.layer:
+            yield from frozen
+        elif frozen:
+            for child in module.children.values():
+                yield from self._frozen(child)
+
+    def _root(self, files: Mapping[str, str]) -> list[str]:
+        root, net = self.tree.root, self._net
+        lines = [*map(filled, net.members.values())]
+        lines += [f"{attribute} = {original}" for attribute, original in self.tree.ties]
+        lines += [f"{part}.requires_grad_(False)" for part in self._frozen(root)]
+        lines += ["if weights is not None:", "    self.load_state_dict(torch.load(weights, weights_only=True))"]
+        if "CONSTANTS" in files:
+            lines += ["else:", "    self.load_state_dict(torch.load(CONSTANTS, weights_only=True), strict=False)"]
+        methods = [
+            f"def __init__(self, weights: str | Path | None = {'WEIGHTS' if files else None}) -> None:",
+            '    """With weights it starts in evaluation mode. With None it is a new net, in training mode."""',
+            *(f"    {line}" for line in [*lines, "self.train(weights is None)"]),
+            *([""] if net.forward else []),
+            *map(filled, net.forward),
+        ]
+        if is_sequential(root):
+            methods += _SLICE.splitlines()
+        if any(module.layer and module.layer.keeps_statistics for module in root.walk()):
+            methods += _KEEP_STATISTICS.splitlines()
+        inputs = [f"{literal(name)}: {spec.dtype}, such as {spec.shape}" for name, spec in self.inputs.items()]
+        comments = [f"# Input {text}" for text in inputs]
+        return [f"class Net({self._classes.base(root)}):", *(line and f"    {line}" for line in comments + methods)]
+
+    def text(self, files: Mapping[str, str], ending: Sequence[str] = ()) -> str:
+        """The file. `files` has the names of those beside it, by the constants that are to hold their paths."""
+        paths = [f"{constant} = Path(__file__).with_name({literal(name)})" for constant, name in files.items()]
+        parts = [paths, *self._classes.definitions, self._root(files), ending]
+        texts = ["\n".join(row for line in part for row in wrapped(line)).rstrip() for part in parts if part]
+        tree = ast.parse("\n".join(texts))
+        helpers = []
+        for name, definition in reversed(self.helpers.definitions.items()):  # Each comes before those that it calls.
+            if name in _names_in(tree):
+                helpers.append("@torch.fx.wrap\n" * (name in self.helpers.called) + definition.rstrip())
+                tree.body += ast.parse(helpers[-1]).body
+        constants = [text for text in helpers if not text.startswith(("def ", "@"))]
+        code = "\n\n\n".join([*constants, *texts, *(text for text in helpers if text not in constants)])
+        imports = _imports(line for name, line in self.helpers.imports.items() if name in _names_in(tree))
+        gap = "\n\n\n" if code.startswith(("class ", "def ")) else "\n\n"
+        return f'"""A net converted from MXNet."""\n\nfrom __future__ import annotations\n\n{imports}{gap}{code}\n'
 
 
-def _members(model: TorchModel) -> Iterator[str]:
-    """The lines that make the parameters and buffers, and the submodules that their names call for."""
-
-    def assign(parts: list[str], value: str, method: str) -> str:
-        if _is_plain(parts[-1]) and method != "register_buffer":
-            return f"{_member(parts)} = {value}"
-        return f"{_member(parts[:-1])}.{method}({literal(parts[-1])}, {value})"
-
-    modules = []
-    for weight in model.weights.values():
-        parts = weight.path.split(".")
-        for depth in range(1, len(parts)):
-            if parts[:depth] not in modules:
-                modules.append(parts[:depth])
-                yield assign(parts[:depth], "nn.Module()", "add_module")
-        dtype = "" if weight.values.dtype == "float32" else f", dtype=torch.{weight.values.dtype}"
-        zeros = f"torch.zeros({', '.join(map(str, weight.values.shape))}{dtype})"
-        if weight.is_buffer:
-            yield assign(parts, zeros, "register_buffer")
-        else:
-            frozen = "" if weight.trainable else ", requires_grad=False"
-            yield assign(parts, f"nn.Parameter({zeros}{frozen})", "register_parameter")
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _examples(model: TorchModel) -> dict[Node, list[Tensor]]:
-    """Each node's outputs, without their data."""
-    variables = {name: torch.from_numpy(weight.values) for name, weight in model.weights.items()}
-    variables |= {name: torch.from_numpy(np.zeros(spec.shape, spec.dtype)) for name, spec in model.inputs.items()}
-    found = {}
-
-    def keep(node: Node, outputs: tuple[Tensor, ...]) -> None:
-        found[node] = [output.to("meta") for output in outputs]
-        for source in node.inputs:
-            if source.node.is_variable:
-                found[source.node] = [variables[source.node.name]]
-
-    with torch.no_grad():
-        model.translation(variables, watch=keep)
-    return found
-
-
-def _expression(step: Step, texts: list[str], examples: list[Tensor], helpers: Helpers, device: str) -> str:
-    if expression := inlined(step, texts, examples):
-        return expression
-    try:
-        helpers.add(step.function.__name__, step.function)
-    except (InputError, AttributeError) as error:
-        raise InputError(f"Layer {step.node.name!r} ({step.node.op}) can't be written as source: {error}.") from None
-    return called(step, texts, device)
-
-
-def _assignment(targets: str, expression: str, comment: str) -> list[str]:
-    """One line, or several for a call that is too long."""
-    line, call = f"{targets} = {expression}", ast.parse(expression, mode="eval").body
-    if len(line) <= _WIDTH or not isinstance(call, ast.Call):
-        return [line + comment]
-    rows = ["   "]
-    for argument in [*call.args, *call.keywords]:
-        text = f" {ast.get_source_segment(expression, argument)},"
-        if len(rows[-1] + text) > _WIDTH and rows[-1].strip():
-            rows.append("   ")
-        rows[-1] += text
-    return [f"{targets} = {ast.get_source_segment(expression, call.func)}({comment}", *rows, ")"]
-
-
-def _body(
-    model: TorchModel, examples: Mapping[Node, list[Tensor]], arguments: Mapping[str, str], helpers: Helpers
-) -> Iterator[str]:
-    """The lines of `forward`. A local name is used again once its tensor is not needed, which frees that tensor."""
-    translation = model.translation
-    members = {name: _member(weight.path.split(".")) for name, weight in model.weights.items()}
-    texts = {position: {**members, **arguments}[name] for name, position in translation.variables.items()}
-    device = f"{next(iter(texts.values()))}.device" if texts else "None"
-    in_use: set[str] = set()
-    for step in translation.steps:
-        operands = [texts[position] for position in step.inputs]
-        inputs = [examples[node][index] for node, index in step.node.inputs]
-        expression = _expression(step, operands, inputs, helpers, device)
-        in_use -= {texts[position] for position in step.last_reads}
-        targets = ["_"] * len(examples[step.node])
-        for index, position in step.outputs:
-            candidates = (f"x{number or ''}" for number in itertools.count())
-            targets[index] = texts[position] = next(name for name in candidates if name not in in_use)
-            in_use.add(targets[index])
-        name = step.node.name
-        has_weights = any(node.name in members for node, _ in step.node.inputs if node.is_variable)
-        comment = "" if has_weights or name.startswith(PREFIX) else f"  # {literal(name)[1:-1]}"
-        if step.node.op in ("SliceChannel", "_split_v2", "amp_multicast") and len(targets) == 1:
-            expression += "[0]"
-        if targets != [expression]:
-            yield from _assignment(", ".join(targets), expression, comment)
-    yield f"return {', '.join(texts[position] for position in translation.outputs)}"
-
-
-def _imports(lines: set[str]) -> str:
-    """The standard library's first, and in each group `import` before `from`."""
-    groups: dict[bool, list[str]] = {True: [], False: []}
+def _imports(lines: Iterable[str]) -> str:
+    """The standard library's first, in each group `import` before `from`, and one line for each module."""
+    taken: dict[str, list[str]] = defaultdict(list)
     for line in sorted(lines, key=lambda line: (line.startswith("from"), line)):
-        groups[re.split(r"[ .]", line)[1] in sys.stdlib_module_names].append(line)
-    return "\n\n".join("\n".join(group) for group in groups.values())
-
-
-def write_source(model: TorchModel, weights: str) -> str:
-    """The file's text. `weights` names the .npz file beside it."""
-    if hosted := [step.node for step in model.translation.steps if isinstance(step.function, OnHost)]:
-        layers = listed(f"{node.name!r} ({node.options.get('op_type', node.op)})" for node in hosted)
-        raise InputError(
-            f"These layers run only in MXNet: {layers}. Give each a translation with mt.register_torch_operator, "
-            "or use mt.to_torch, which can call MXNet."
-        )
-    helpers, examples = Helpers(), _examples(model)
-    list(_body(model, examples, dict.fromkeys(model.inputs, "x"), helpers))  # The arguments must not hide the helpers.
-    local = [name for name in argument_names(model.inputs) if re.fullmatch(r"x\d*|_", name)]
-    arguments = dict(zip(model.inputs, argument_names(model.inputs, {*helpers.names, *_NAMES, *local})))
-    shapes = [f"# {arguments[name]}: {spec.dtype}, such as {spec.shape}" for name, spec in model.inputs.items()]
-    text = _TEMPLATE.format(
-        imports=_imports({*helpers.imports, *_IMPORTS}),
-        weights=literal(weights),
-        members="\n".join(" " * 8 + line for line in _members(model)),
-        arguments="".join(f", {name}: Tensor" for name in arguments.values()),
-        result="Tensor" if len(model.translation.outputs) == 1 else "tuple[Tensor, ...]",
-        body="\n".join(" " * 8 + line for line in [*shapes, *_body(model, examples, arguments, helpers)]),
-    )
-    return "\n\n".join([text, *helpers.definitions.values()])
-
-
-def run_source(text: str, model: TorchModel) -> Predict:
-    """Run the text as its user will, except that the weights come from memory."""
-    namespace: dict[str, Callable[..., torch.nn.Module] | str] = {"__name__": "model", "__file__": "model.py"}
-    exec(compile(text, "model.py", "exec"), namespace)
-    net_class = namespace["Net"]
-    assert callable(net_class)
-    net = net_class(weights=None)
-    net.load_state_dict({weight.path: torch.from_numpy(weight.values) for weight in model.weights.values()})
-
-    def predict(batch: Arrays) -> list[np.ndarray]:
-        try:
-            with torch.no_grad():
-                outputs = net(*[torch.tensor(batch[name]) for name in model.inputs])
-        except Exception as error:
-            raise InputError(f"The source for PyTorch fails when it runs: {str(error)[:400]}") from error
-        return [output.numpy() for output in (outputs if isinstance(outputs, tuple) else [outputs])]
-
-    return predict
+        start, found, name = line.partition(" import ")
+        taken[start + found].append(name)
+    groups: dict[bool, list[str]] = {True: [], False: []}
+    for start, names in taken.items():
+        groups[re.split(r"[ .]", start)[1] in sys.stdlib_module_names].append(start + ", ".join(names))
+    return "\n\n".join("\n".join(group) for group in groups.values() if group)
