@@ -13,10 +13,11 @@ from numpy.typing import DTypeLike
 
 from mxtrain.arrays import Array, ArrayLike, Shape, as_numpy
 from mxtrain.errors import InputError
-from mxtrain.runtime.contexts import reduces_on_device
+from mxtrain.runtime.contexts import computed_by_torch, reduces_on_device
 from mxtrain.runtime.modes import plain
 
-_COPIED = 2**18  # Up to this size, predictions on a GPU are scored on the host.
+# Up to this size, predictions on a GPU are scored on the host. MXNet's own kernels cost far more than PyTorch's.
+_COPIED, COPIED_FROM_TORCH = 2**18, 2**11
 
 
 def on_host(what: str, value: ArrayLike) -> np.ndarray:
@@ -31,7 +32,8 @@ def predictions(value: ArrayLike) -> Array:
     """Predictions as float32 or float64: an NDArray where it is best reduced in place, or else a NumPy array."""
     value = plain(value)
     dense = isinstance(value, mx.nd.NDArray) and value.stype == "default"
-    if dense and value.size and value.ndim and reduces_on_device(value.context, value.size <= _COPIED):
+    limit = COPIED_FROM_TORCH if dense and computed_by_torch(value.context) else _COPIED
+    if dense and value.size and value.ndim and reduces_on_device(value.context, value.size <= limit):
         value = value.detach()  # a metric has no place on autograd's tape
         return value if value.dtype in (np.float32, np.float64) else value.astype("float32")
     array = np.asarray(on_host("predictions", value))

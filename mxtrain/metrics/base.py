@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import mxnet as mx
 import numpy as np
@@ -96,6 +97,45 @@ class Metric(mx.metric.EvalMetric):
                 f"({listed(preds)}). Choose with label= and output=."
             )
         return list(zip(truths, outputs, strict=True))
+
+
+class Pending(NamedTuple):
+    """A batch's score that `finish` makes of a few `numbers`, which a device may still be computing."""
+
+    numbers: mx.nd.NDArray | Sequence[float]
+    finish: Callable[..., tuple[float, int]] = lambda total, count: (total, count)
+
+
+class DeviceMetric(Metric):
+    """A metric that reduces large predictions where they are. A subclass defines `queue` in place of `score`."""
+
+    def queue(self, label: ArrayLike, pred: ArrayLike, axis: int | None) -> Pending:
+        raise NotImplementedError
+
+    def score(self, label: ArrayLike, pred: ArrayLike, *, axis: int | None = None) -> tuple[float, int]:
+        return _finished([self.queue(label, pred, axis)])[0]
+
+
+def _finished(pending: Sequence[Pending]) -> list[tuple[float, int]]:
+    queued = [each.numbers for each in pending if isinstance(each.numbers, mx.nd.NDArray)]
+    fetched: Iterator[float] = iter(())
+    if queued:
+        fetched = iter(mx.nd.concat(*[part.as_in_context(queued[0].context) for part in queued], dim=0).asnumpy())
+    return [
+        finish(*(itertools.islice(fetched, numbers.size) if isinstance(numbers, mx.nd.NDArray) else numbers))
+        for numbers, finish in pending
+    ]
+
+
+def score_together(calls: Iterable[tuple[Metric, Any, ArrayLike, int | None]]) -> list[tuple[float, int]]:
+    """Each metric's score for its label, prediction and class axis, with one wait for a device."""
+    pending = []
+    for metric, label, pred, axis in calls:
+        if isinstance(metric, DeviceMetric) and type(metric).score is DeviceMetric.score:
+            pending.append(metric.queue(label, pred, axis))
+        else:
+            pending.append(Pending(metric.score(label, pred, axis=axis)))
+    return _finished(pending)
 
 
 def _named(value: Given) -> Named:

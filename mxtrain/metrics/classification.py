@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from numbers import Integral
 from typing import Any
@@ -12,12 +13,12 @@ from mxnet import nd
 from mxtrain.arrays import ArrayLike
 from mxtrain.errors import InputError, ShapeError, whole
 from mxtrain.metrics import arrays, classes
-from mxtrain.metrics.base import Metric
+from mxtrain.metrics.base import DeviceMetric, Pending
 
 _FLOOR = 1e-12  # the least probability, as in MXNet's own cross-entropy
 
 
-class _Classification(Metric):
+class _Classification(DeviceMetric):
     _needs_probabilities = False
 
     def __init__(self, *, from_logits: bool = False, axis: int | None = None, **options: Any) -> None:
@@ -29,23 +30,25 @@ class _Classification(Metric):
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {"from_logits": self.from_logits, "axis": self.axis}
 
-    def score(self, label: ArrayLike, pred: ArrayLike, *, axis: int | None = None) -> tuple[float, int]:
+    def queue(self, label: ArrayLike, pred: ArrayLike, axis: int | None) -> Pending:
         axis = axis if self.axis is None else self.axis
         target, pred = classes.rows(label, arrays.predictions(pred), axis, self.ignore_label)
         if not len(target):
-            return 0.0, 0
+            return Pending((0.0, 0))
         binary = pred.shape[1] == 1
         if binary:
             pred = classes.two_columns(pred, self.from_logits)
         check = not self.from_logits and (binary or self._needs_probabilities)
         score = self._host_total if isinstance(pred, np.ndarray) else self._device_total
-        total, improbable = score(target, pred, check)
-        if improbable:
+        return Pending(score(target, pred, check), functools.partial(self._finish, len(target)))
+
+    def _finish(self, count: int, total: float, improbable: float) -> tuple[float, int]:
+        if improbable and not math.isnan(total):
             raise InputError(
                 f"{self.name} needs probabilities, from 0 to 1 and adding up to 1 over the classes, but the "
                 "predictions are not. If they are scores before a softmax or sigmoid, use from_logits=True."
             )
-        return float(total), len(target)
+        return float(total), count
 
     def _host_total(self, target: np.ndarray, pred: np.ndarray, check: bool) -> tuple[float, bool]:
         low, high = arrays.extremes(pred)
@@ -58,18 +61,17 @@ class _Classification(Metric):
         if check:
             least, most = arrays.extremes(np.add.reduce(pred, 1))
             if low < -1e-6 or least < 1 - classes.SLACK or most > 1 + classes.SLACK:
-                return math.nan, True
+                return 0.0, True
         return self._on_host(target, pred), False
 
-    def _device_total(self, target: np.ndarray, pred: nd.NDArray, check: bool) -> tuple[float, bool]:
+    def _device_total(self, target: np.ndarray, pred: nd.NDArray, check: bool) -> nd.NDArray:
         finite = (pred * 0).sum(1) == 0
         zeros = nd.zeros_like(finite)
         values = nd.where(finite, self._on_device(target, pred), zeros if self.higher_is_better else zeros / zeros)
         wrong = zeros
         if check:
             wrong = finite * ((pred.min(1) < -1e-6) + ((pred.sum(1) - 1).abs() > classes.SLACK))
-        total, improbable = nd.stack(values, wrong).astype("float64").sum(1).asnumpy()
-        return total, bool(improbable) and not math.isnan(total)
+        return nd.stack(values, wrong).astype("float64").sum(1)
 
     def _on_host(self, target: np.ndarray, pred: np.ndarray) -> float:
         """The total over the rows, which are finite."""
@@ -119,14 +121,14 @@ class Accuracy(TopKAccuracy):
     def get_config(self) -> dict[str, object]:
         return {key: value for key, value in super().get_config().items() if key != "top_k"}
 
-    def score(self, label: ArrayLike, pred: ArrayLike, *, axis: int | None = None) -> tuple[float, int]:
+    def queue(self, label: ArrayLike, pred: ArrayLike, axis: int | None) -> Pending:
         if not isinstance(pred, nd.NDArray):
             pred = arrays.on_host("predictions", pred)
         if pred.ndim == 1 and not self.from_logits:
             ids = arrays.on_host("predictions", pred)
             if np.isfinite(ids).all() and (ids >= 0).all() and not (ids % 1).any():
-                return self._score_ids(label, ids)
-        return super().score(label, pred, axis=axis)
+                return Pending(self._score_ids(label, ids))
+        return super().queue(label, pred, axis)
 
     def _score_ids(self, label: ArrayLike, ids: np.ndarray) -> tuple[float, int]:
         label, ignored = arrays.labels(label, self.ignore_label)

@@ -8,14 +8,14 @@ from mxnet import nd
 from mxtrain.arrays import Array, ArrayLike
 from mxtrain.errors import InputError, ShapeError
 from mxtrain.metrics import arrays
-from mxtrain.metrics.base import Metric, Named, choose
+from mxtrain.metrics.base import DeviceMetric, Named, Pending, choose
 
 
-class _Distance(Metric):
+class _Distance(DeviceMetric):
     higher_is_better = False
     _squared: bool
 
-    def score(self, label: ArrayLike, pred: ArrayLike, *, axis: int | None = None) -> tuple[float, int]:
+    def queue(self, label: ArrayLike, pred: ArrayLike, axis: int | None) -> Pending:
         (label, ignored), pred = arrays.labels(label, self.ignore_label), arrays.predictions(pred)
         if not arrays.same_positions(label.shape, pred.shape):
             raise ShapeError(f"Labels of shape {label.shape} don't fit predictions of shape {pred.shape}.")
@@ -49,20 +49,21 @@ class MAE(_Distance):
     _squared = False
 
 
-class Loss(Metric):
+class Loss(DeviceMetric):
     """The mean of an output's elements. With no `output`, a Session gives it each step's loss instead."""
 
     default_name = "loss"
     higher_is_better = False
 
-    def score(self, label: ArrayLike, pred: ArrayLike, *, axis: int | None = None) -> tuple[float, int]:
+    def queue(self, label: ArrayLike, pred: ArrayLike, axis: int | None) -> Pending:
         pred, ignored = arrays.predictions(pred), None
         if label is not None and (self.ignore_label is not None or isinstance(label, np.ma.MaskedArray)):
             label, marked = arrays.labels(label, self.ignore_label)
             ignored = marked if arrays.same_positions(label.shape, pred.shape) else None
         with np.errstate(invalid="ignore"):
-            total, count = _total(pred.reshape((pred.size,)).astype("float64"), ignored)
-        return (np.nan if total == -np.inf else total), count  # minus infinity would be the best loss of all
+            numbers, finish = _total(pred.reshape((pred.size,)).astype("float64"), ignored)
+        # Minus infinity would be the best loss of all.
+        return Pending(numbers, lambda total: finish(np.nan if total == -np.inf else total))
 
     def _pairs(self, labels: Named, preds: Named) -> list[tuple[ArrayLike, ArrayLike]]:
         if labels and (self.label is not None or self.ignore_label is not None):
@@ -72,10 +73,12 @@ class Loss(Metric):
         return [(label, pred) for pred in (outputs if index is None else [outputs[index]])]
 
 
-def _total(values: Array, ignored: np.ndarray | None) -> tuple[float, int]:
+def _total(values: Array, ignored: np.ndarray | None) -> Pending:
     count = int(values.size - (0 if ignored is None else np.count_nonzero(ignored)))
     if isinstance(values, np.ndarray):
-        return float(np.add.reduce(values if ignored is None else values[~ignored.ravel()])), count
-    if ignored is not None:
-        values = nd.where(arrays.beside(values, ignored.ravel(), np.uint8), nd.zeros_like(values), values)
-    return float(values.sum().asscalar()), count
+        numbers = [np.add.reduce(values if ignored is None else values[~ignored.ravel()])]
+    elif ignored is None:
+        numbers = values.sum()
+    else:
+        numbers = nd.where(arrays.beside(values, ignored.ravel(), np.uint8), nd.zeros_like(values), values).sum()
+    return Pending(numbers, lambda total: (float(total), count))

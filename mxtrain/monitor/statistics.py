@@ -12,7 +12,7 @@ import numpy as np
 
 from mxtrain.arrays import Shape
 from mxtrain.monitor.records import Stats
-from mxtrain.runtime.contexts import reduces_on_device
+from mxtrain.runtime.contexts import computed_by_torch, reduces_on_device
 from mxtrain.runtime.private import host_view
 
 _LINEAR_RANGE = {"tanh": (-0.99, 0.99), "sigmoid": (0.005, 0.995)}  # Outside, the slope is under 2% of its peak.
@@ -53,6 +53,8 @@ class Meter:
         whole, context = array.shape, array.context
         if 0 in whole:
             return Stats(0)
+        if computed_by_torch(context):
+            return _on_card(array, op, bins, shape)
         if reduces_on_device(context, math.prod(whole) <= _COPIED):
             return _on_device(private_copy(array, shape), op, bins)
         if isinstance(array, mx.nd.sparse.BaseSparseNDArray) or array.dtype != np.float32:
@@ -184,6 +186,16 @@ def _on_device(array: mx.nd.NDArray, op: str, bins: int) -> Pending:
         position = nd.floor(nd.broadcast_div(above, nd.maximum(above.max(), 1e-30)) * bins).clip(0, bins - 1)
         numbers.append(nd.histogram(nd.where(finite, position + 0.5, blank - 1), bins=bins, range=(0, bins))[0])
     return Pending(array.size, op, nd.concat(*(number.astype("float64") for number in numbers), dim=0))
+
+
+def _on_card(array: mx.nd.NDArray, op: str, bins: int, shape: Shape | None) -> Pending:
+    """PyTorch gives the same numbers with a third of the kernels, for a tensor whose sums fit into float64."""
+    from mxtrain.backends.torch.statistics import moments
+
+    if bins or array.stype != "default" or array.dtype == np.float64 or shape not in (None, array.shape):
+        return _on_device(private_copy(array, shape), op, bins)
+    unit_axis = _unit_axis(array.shape) if op == "relu" and array.ndim > 1 else None
+    return Pending(array.size, op, moments(array, unit_axis, _LINEAR_RANGE.get(op)))
 
 
 def _unpack(pending: Pending, numbers: list[float]) -> Stats:

@@ -150,6 +150,20 @@ def record_iterator_options(*modules: ModuleType) -> None:
                 setattr(module, name, recording(value))
 
 
+def let_gluoncv_pass_over_pytorch(check: ModuleType) -> None:
+    """GluonCV refuses to import beside PyTorch 2. It gets the error that it takes for an absent PyTorch instead."""
+    require = getattr(check, "_require_pytorch_version", None)
+
+    def require_old_pytorch(*versions: str) -> None:
+        from importlib import metadata
+
+        if not require or _version(metadata.version("torch")) >= (2,):  # An absent package is an ImportError too.
+            raise ImportError("GluonCV's PyTorch models need PyTorch 1.")
+        require(*versions)
+
+    vars(check)["_require_pytorch_version"] = require_old_pytorch
+
+
 def put_gpus_on_the_cpu(context: ModuleType) -> None:
     """Make each gpu(i) a cpu(i), however it is spelt. MXNet then reports one GPU, with the host's memory."""
     for kind in ("gpu", "cpu_pinned"):

@@ -10,9 +10,10 @@ import re
 import mxnet as mx
 
 from mxtrain.errors import ContextError
-from mxtrain.runtime import cuda
+from mxtrain.runtime import cuda, gpus
+from mxtrain.runtime.gpus import is_cuda_build
 
-__all__ = ["is_cuda_build", "parse_context", "reduces_on_device", "resolve_context", "try_kernel"]
+__all__ = ["computed_by_torch", "parse_context", "reduces_on_device", "resolve_context", "try_kernel"]
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,9 @@ def resolve_context(spec: mx.Context | str) -> mx.Context:
     A GPU that can't run is a ContextError that says why. "auto" is the first GPU that can, or else the CPU.
     """
     context = parse_context(spec) or resolve_context(_automatic())
-    if context.device_type == "gpu":
+    if computed_by_torch(context):
+        gpus.require(context.device_id)
+    elif context.device_type == "gpu":
         _require_gpu(context.device_id)
     return context
 
@@ -61,14 +64,6 @@ def reduces_on_device(context: mx.Context, small: bool = False) -> bool:
     return (context.device_type == "gpu" and not small) or os.environ.get("MXTRAIN_REDUCE_ON_DEVICE") == "1"
 
 
-@functools.cache
-def is_cuda_build() -> bool:
-    """Whether the loaded MXNet was built with CUDA."""
-    from mxnet.runtime import Features
-
-    return bool(Features().is_enabled("CUDA"))
-
-
 def try_kernel(context: mx.Context) -> None:
     """Run one of MXNet's own kernels and a matrix product on `context`."""
     ones = mx.nd.ones((2, 2), context)
@@ -90,7 +85,11 @@ def _require_gpu(index: int) -> None:
 
 @functools.cache
 def _automatic() -> str:
-    if not is_cuda_build():
+    if gpus.on_torch():
+        for index in range(gpus.count() or len(cuda.driver().cards)):
+            if not (reason := gpus.obstacle(index)):
+                return f"gpu:{index}"
+            logger.warning("The context 'auto' passes over gpu:%d: %s", index, reason)
         return "cpu"
     found = cuda.driver()
     for index in range(max(1, len(found.cards))):
@@ -104,4 +103,4 @@ def _automatic() -> str:
 
 def computed_by_torch(context: mx.Context) -> bool:
     """Whether the context's arrays are PyTorch tensors. None of MXNet's kernels runs there."""
-    return context.device_type == "gpu" and not is_cuda_build()
+    return context.device_type == "gpu" and gpus.on_torch()

@@ -82,7 +82,7 @@ def obstacles(index: int, cuda_build: bool, found: Driver) -> list[str]:
         # No other wheel would help, so this is the whole answer.
         return [
             f"the card ({card}) is too {'new' if card.capability[0] > 8 else 'old'} for MXNet's CUDA 11 wheels, whose "
-            'kernels run on 5.0 to 8.9. A Session\'s torch backend does without them: `pip install "mxtrain[torch]"`. '
+            'kernels run on 5.0 to 8.9. PyTorch can compute on it instead: `pip install "mxtrain[torch]"`. '
             "For MXNet itself, use the context 'cpu', or uninstall the wheel, build MXNet from source for "
             "this card and run `MXTRAIN_MXNET=none pip install .` in mxtrain's source folder."
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,7 @@ import numpy as np
 from mxnet.base import _LIB, c_handle_array, check_call
 from mxnet.ndarray import NDArray
 
+from mxtrain.runtime import gpus
 from mxtrain.runtime.contexts import reduces_on_device
 from mxtrain.runtime.private import host_view
 
@@ -53,7 +55,7 @@ def forget_errors() -> None:
 
 def fence(states: Sequence[NDArray]) -> None:
     """Make later work on auxiliary states wait for earlier work. MXNet doesn't declare an executor's writes to them."""
-    if states:
+    if states and not gpus.find(states[0]):
         cpu, writes = (ctypes.c_int * 2)(mx.cpu().device_typeid, 0), (c_handle_array(states), len(states))
         check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, cpu, None, 0, *writes, None, 0, b"Fence"))
 
@@ -68,7 +70,10 @@ class Snapshot:
 
     def take(self) -> None:
         for states, copies in self._groups:
-            if reduces_on_device(states[0].context):  # An update at the rate 0 copies them all with one kernel.
+            if gpus.find(states[0]):
+                memories = ([gpus.find(array).memory for array in side] for side in (copies, states))
+                sys.modules["torch"]._foreach_copy_(*memories)
+            elif reduces_on_device(states[0].context):  # An update at the rate 0 copies them all with one kernel.
                 pairs, zeros = [state for state in states for _ in range(2)], [0] * len(states)
                 mx.nd.multi_sgd_update(*pairs, lrs=zeros, wds=zeros, num_weights=len(states), out=copies)
             else:

@@ -30,6 +30,7 @@ GPU = 2  # MXNet's code for the kind of device
 INSTALL_TORCH = '`pip install "mxtrain[torch]"`'
 _REINSTALL_TORCH = "`pip install --force-reinstall --upgrade torch`"
 
+arrays: dict[int, Any] = {}  # The context's Array for each NDArray on a card, by handle
 graphs: dict[int, ctypes.c_void_p] = {}  # Each CachedOp's Symbol, by their handles. MXNet can't be asked for it.
 operator_hooks: dict[int, tuple[Any, bool]] = {}  # By CachedOp: its monitor callback, and whether that wants inputs
 compressing: set[int] = set()  # The KVStores that compress gradients
@@ -56,6 +57,11 @@ def wrap(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(holder, name, wrapped if holder is _LIB else functools.wraps(original)(wrapped))
+
+
+def find(array: Any) -> Any:
+    """An NDArray's Array in the context, or None for an array of MXNet's own."""
+    return arrays.get(array.handle.value)
 
 
 def value(argument: Any) -> Any:

@@ -22,6 +22,7 @@ __all__ = ["install"]
 #: The modules that use a name which NumPy or Python has removed.
 OUTDATED = frozenset(
     {
+        "gluoncv.check",
         "mxnet.gluon.contrib.estimator.event_handler",
         "mxnet.ndarray.numpy._op",
         "mxnet.numpy.fallback",
@@ -74,6 +75,8 @@ class _Loader(SourceFileLoader):
         if self.name == "mxnet.base":
             compat.repair_attributes(module)
             process.guard(module)
+        elif self.name == "gluoncv.check":
+            compat.let_gluoncv_pass_over_pytorch(module)
         elif self.name == "mxnet.recordio":
             compat.repair_recordio(module)
         elif self.name == "mxnet.io.io":

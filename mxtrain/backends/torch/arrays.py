@@ -29,7 +29,7 @@ DTYPES = {code: getattr(torch, dtype.name) for code, dtype in enumerate(private.
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _SMALL_UPLOAD = 1 << 16  # Up to so many bytes, CUDA takes pageable memory without a wait.
 
-TABLE: dict[int, Array] = {}
+TABLE: dict[int, Array] = gpus.arrays
 spare_handles: list[int] = []  # Empty ones, whose NDArrays are gone
 _busy: set[torch.device] = set()  # The real cards that this process has used
 os.register_at_fork(after_in_child=_busy.clear)
@@ -55,6 +55,10 @@ class Array:
         if array.stype == "default":
             return cls(upload(host_tensor(array), device_of(card)), card)
         return cls(torch.zeros((), dtype=dtype_of(array), device=device_of(card)).expand(array.shape), card, array)
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.record is not None and self.record.parents is not None
 
     def detached(self) -> Array:
         return Array(self.memory, self.card, self.host)

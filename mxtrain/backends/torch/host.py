@@ -85,8 +85,8 @@ def run_recorded(
     def backward(above: Sequence[Tensor]) -> list[Tensor | None]:
         with mx.util.np_shape(has_numpy_shapes), mx.autograd.pause():
             heads = [to_host(gradient.to(dtype_of(result))) for gradient, result in zip(above, results, strict=True)]
-            found = mx.autograd.grad(results, variables, heads, retain_graph=True, train_mode=training)
-            dense = iter(grad if grad.stype == "default" else grad.tostype("default") for grad in found)
+            mx.autograd.backward(results, heads, retain_graph=True, train_mode=training)
+            dense = (array.grad.tostype("default") for array in variables)
             tensors = [upload(host_tensor(next(dense)), above[0].device) if wanted else None for wanted in needed]
         return [tensor if tensor is None or tensor.is_floating_point() else tensor.double() for tensor in tensors]
 

@@ -33,6 +33,8 @@ EXPRESSIONS = [
     *[
         "np.stack(np.nonzero(i))",
         "x[1, 2]",
+        "np.take(x, i[1], 1)",
+        "np.array(np.shares_memory(x, x[1]))",
         "x[:, ::-2]",
         "x[i % 3]",
         "np.concatenate([x, y], None)",

@@ -124,7 +124,7 @@ class _Download(mx.autograd.Function):
 
 
 def record_download(source: Array, target: NDArray) -> None:
-    if tape.is_recorded(source):
+    if source.is_recorded:
         download = _Download(source, target)
         download(_anchor(), *[record.source for record in download.uploads])
         _Download.exists = True
@@ -162,13 +162,11 @@ def _backward(
     retain, create = bool(value(retain)), bool(value(create))
     pairs = list(zip(handles, handles_in(above_handles, count) if above_handles else [None] * count, strict=True))
     heads = [TABLE[head] for head, _ in pairs if head in TABLE]
-    if not all(map(tape.is_recorded, heads)):
+    if not all(array.is_recorded for array in heads):
         raise OperatorError(NOT_RECORDED)
     given = [_above(TABLE[head], above) for head, above in pairs if head in TABLE]
     above = [
-        (array.tracked if create and tape.is_recorded(array) else array.dense())
-        .to(head.tracked)
-        .reshape_as(head.memory)
+        (array.tracked if create and array.is_recorded else array.dense()).to(head.tracked).reshape_as(head.memory)
         for array, head in zip(given, heads, strict=True)
     ]
     state, uploads = _Pass(), _uploads(heads)
@@ -189,7 +187,7 @@ def _backward(
             host_variables = [_anchor()]
         host_results = _lead_on_host(original, state, on_host, host_variables, (retain, create, value(training)))
     if variables:
-        record = Record([array.record for array in heads + given if tape.is_recorded(array)]) if create else None  # type: ignore[misc]
+        record = _record_of_gradients(heads, given) if create else None
         _return_gradients(state, variables, host_results, record, *results)
     elif not state.gradients and not crosses:
         raise OperatorError("There are no inputs in the computational graph that require gradients.")
@@ -201,6 +199,14 @@ def _backward(
         if not isinstance(record, Variable):
             record.parents = None
     return 0
+
+
+def _record_of_gradients(heads: Sequence[Array], above: Sequence[Array]) -> Record:
+    """Gradients depend on what the heads were computed from, so their backward pass doesn't free the heads."""
+    parents = [array.record for array in above if array.record and array.is_recorded]
+    for record in filter(None, (head.record for head in heads)):
+        parents += record.parents or [record]
+    return Record(parents)
 
 
 def _lead_on_host(

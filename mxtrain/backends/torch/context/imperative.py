@@ -109,11 +109,12 @@ def finish(
     taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
     if targets is None:
         return [tape.result(own_memory(tensor, taken), card, record) for tensor in results]
-    found, given = (
-        [(tuple(each.shape), each.dtype) for each in side] for side in (results, [t.memory for t in targets])
-    )
-    if found != given[: len(found)] or len(given) < len(found):
-        raise OperatorError(f"{what} gives the shapes and dtypes {found}, but out= has {given}.")
+    if len(targets) < len(results):
+        raise OperatorError(f"{what} has {len(results)} outputs, but out= has {len(targets)}.")
+    for target, tensor in zip(targets, results):
+        if tensor.shape != target.memory.shape or tensor.dtype not in (target.memory.dtype, torch.bool):
+            found, given = (f"{tuple(each.shape)} {each.dtype}" for each in (tensor, target.memory))
+            raise OperatorError(f"{what} gives an array of {found}, but out= has one of {given}.")
     # A result may be a view of an input, which may be a target too.
     for target, tensor in zip(targets, [own_memory(tensor, taken) for tensor in results]):
         tape.write(target, tensor, record)

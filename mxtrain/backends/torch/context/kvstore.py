@@ -88,11 +88,12 @@ def _push(original: Callable[..., None], store: KVStore, key: Any, value: Any, p
 
 
 def _fetch(pull: Callable[[list[NDArray]], None], targets: list[NDArray]) -> None:
-    copies = [_on_host(target) for target in targets]
-    pull(copies)
-    for copy, target in zip(copies, targets, strict=True):
-        if copy is not target:
-            copy.copyto(target.as_nd_ndarray())
+    with mx.autograd.pause():
+        copies = [_on_host(target) for target in targets]
+        pull(copies)
+        for copy, target in zip(copies, targets, strict=True):
+            if copy is not target:
+                copy.copyto(target.as_nd_ndarray())
 
 
 def _pull(
@@ -130,7 +131,8 @@ def _pull_rows(
             continue
         for target, each in zip(targets, wanted * len(targets) if len(wanted) == 1 else wanted, strict=True):
             unique = mx.nd.array(sorted(set(each.asnumpy().ravel().tolist())), mx.cpu(), "int64")
-            mx.nd.sparse.retain(_on_host(held[name]).tostype("row_sparse"), unique).copyto(target)
+            with mx.autograd.pause():
+                mx.nd.sparse.retain(_on_host(held[name]).tostype("row_sparse"), unique).copyto(target)
 
 
 def _push_and_pull(

@@ -93,7 +93,7 @@ def _detach(array: Array, result: Any) -> None:
 
 def view(array: Array, function: Callable[[torch.Tensor], torch.Tensor]) -> Array:
     result = Array(function(array.memory), array.card)
-    if tape.is_recorded(array) and tape.is_recording():
+    if array.is_recorded and tape.is_recording():
         [tensor], result.record = tape.read([array])
         with torch.enable_grad():
             result.tracked = function(tensor)

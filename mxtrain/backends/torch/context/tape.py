@@ -62,10 +62,6 @@ def is_training() -> bool:
     return answer.value
 
 
-def is_recorded(array: Array) -> bool:
-    return array.record is not None and array.record.parents is not None
-
-
 def differentiable(memory: Tensor) -> Tensor:
     """An alias for the tape. PyTorch has no gradients of integers, so those get a float placeholder of their shape."""
     if memory.is_floating_point():
@@ -90,7 +86,7 @@ def ones_like(head: Tensor) -> Tensor:
 
 def read(arrays: Sequence[Array]) -> tuple[list[Tensor], Record | None]:
     """The tensors for a call that is being recorded, and its record if any of them is on the tape."""
-    if not any(map(is_recorded, arrays)):
+    if not any(array.is_recorded for array in arrays):
         return [array.memory for array in arrays], None
     parents = []
     for array in arrays:
@@ -111,7 +107,7 @@ def result(tensor: Tensor, card: int, record: Record | None) -> Array:
 
 
 def require_unrecorded(targets: Iterable[Array]) -> None:
-    if any(map(is_recorded, targets)):
+    if any(array.is_recorded for array in targets):
         raise OperatorError(
             # Programs look for MXNet's own words here.
             "Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd, if the array is "

@@ -25,7 +25,7 @@ def embedding(data: Tensor, weight: Tensor, *, input_dim: int) -> Tensor:
 
 def take(data: Tensor, indices: Tensor, *, axis: int = 0, mode: str = "clip") -> Tensor:
     taken = data.index_select(axis, in_range(indices, data.shape[axis], mode).flatten())
-    return taken.unflatten(axis, indices.shape)
+    return taken.unflatten(axis, indices.shape) if indices.ndim else taken.squeeze(axis)
 
 
 def pick(data: Tensor, index: Tensor, *, axis: int = -1, keepdims: bool = False, mode: str = "clip") -> Tensor:

@@ -111,6 +111,14 @@ def np_nonzero(data: Tensor) -> Tensor:
     return torch.atleast_1d(data).nonzero()
 
 
+def np_shares_memory(first: Tensor, second: Tensor) -> Tensor:
+    start, end = (
+        max(first.data_ptr(), second.data_ptr()),
+        min(each.data_ptr() + each.nbytes for each in (first, second)),
+    )
+    return first.new_full((), start < end, dtype=torch.bool)
+
+
 def assign_where(data: Tensor, mask: Tensor, *, value: float, start_axis: int = 0) -> Tensor:
     spread = mask.reshape(*[1] * start_axis, *mask.shape, *[1] * (data.ndim - mask.ndim - start_axis))
     return data.masked_fill(spread != 0, value)
@@ -141,6 +149,7 @@ OPERATORS: Mapping[str, Operator] = {
     "_npi_arange": creation.arange,
     "_npi_eye": np_eye,
     "_npi_identity": np_identity,
+    "_npi_share_memory": np_shares_memory,
     "_npx_nonzero": np_nonzero,
     "_npi_boolean_mask_assign_scalar": assign_where,
 }

@@ -16,6 +16,21 @@ from mxtrain.backends.torch.operators.reductions import product
 from mxtrain.backends.torch.registry import Operator
 
 
+def np_number(value: Tensor | float, other: Tensor | float) -> Tensor | float:
+    """PyTorch subtracts no bools, and takes no powers of them."""
+    if isinstance(value, Tensor) and value.dtype == torch.bool:
+        return value.to(other.dtype if isinstance(other, Tensor) else torch.int64)
+    return value
+
+
+def np_subtract(lhs: Tensor, rhs: Tensor | float) -> Tensor:
+    return np_number(lhs, rhs) - np_number(rhs, lhs)
+
+
+def np_power(lhs: Tensor, rhs: Tensor | float) -> Tensor:
+    return np_number(lhs, rhs) ** np_number(rhs, lhs)
+
+
 def np_reversed_divide(data: Tensor, scalar: float) -> Tensor:
     return scalar / data
 
@@ -122,9 +137,9 @@ def np_argmin(data: Tensor, *, axis: int | None = None, keepdims: bool = False) 
 def np_norm(
     data: Tensor, *, ord: float = 2.0, axis: tuple[int, ...] | None = None, keepdims: bool = False, flag: int = -1
 ) -> Tensor:
-    """Over two axes, a `flag` of 0 asks for a norm of the singular values, and 2 for their sum."""
+    """Over two axes it is a matrix norm: the nuclear one with a `flag` of 2, and Frobenius's with 1 or -2."""
     values, axes, keep = np_reduced(np_floats(data), axis, keepdims)
-    if len(axes) == 2 and flag in (0, 2):
+    if len(axes) == 2 and flag not in (1, -2):
         return torch.linalg.matrix_norm(values, "nuc" if flag == 2 else ord, axis or axes, keep)
     return torch.linalg.vector_norm(values, ord, axes, keep)
 
@@ -158,16 +173,16 @@ def np_diff(data: Tensor, *, n: int = 1, axis: int = -1) -> Tensor:
 
 
 def np_multiply_by_power_of_two(data: Tensor, exponent: Tensor | float) -> Tensor:
-    return data * (math.pow(2, exponent) if isinstance(exponent, int | float) else 2**exponent)
+    return data * (math.pow(2, exponent) if isinstance(exponent, int | float) else 2.0**exponent)
 
 
 # Each of these also has a form with a scalar.
 _BINARY: Mapping[str, Operator] = {
     "add": operator.add,
-    "subtract": operator.sub,
+    "subtract": np_subtract,
     "multiply": operator.mul,
     "true_divide": operator.truediv,
-    "power": operator.pow,
+    "power": np_power,
     "mod": elementwise.modulo,
     "arctan2": np_arctan2,
     "copysign": torch.copysign,
