@@ -52,9 +52,7 @@ class Array:
     @classmethod
     def of_host(cls, array: NDArray, card: int) -> Array:
         """A copy of a dense array from the host, or a sparse one itself."""
-        if array.stype == "default":
-            return cls(upload(host_tensor(array), device_of(card)), card)
-        return cls(torch.zeros((), dtype=dtype_of(array), device=device_of(card)).expand(array.shape), card, array)
+        return cls(from_host(array, device_of(card)), card, None if array.stype == "default" else array)
 
     @property
     def is_recorded(self) -> bool:
@@ -95,6 +93,24 @@ class Array:
         if self.host is not None:
             return _ndarray_cls(self.handle(), writable)
         return (mx.np.ndarray if numpy else NDArray)(self.handle(), writable)
+
+
+def standing_for(placeholder: Tensor, array: NDArray | None) -> Tensor:
+    """Let a tensor stand for a sparse array of the host, if there is one, on its way through a graph."""
+    if array is not None:
+        placeholder.sparse_array = array
+    return placeholder
+
+
+def sparse_array(tensor: Tensor) -> NDArray | None:
+    return getattr(tensor, "sparse_array", None)
+
+
+def from_host(array: NDArray, device: torch.device) -> Tensor:
+    """A copy of a dense array, or a placeholder with the shape and the dtype of a sparse one."""
+    if array.stype == "default":
+        return upload(host_tensor(array), device)
+    return standing_for(torch.zeros((), dtype=dtype_of(array), device=device).expand(array.shape), array)
 
 
 def find(array: NDArray) -> Array | None:

@@ -12,6 +12,7 @@ import torch
 
 from mxtrain.backends.torch import bounds
 from mxtrain.backends.torch.custom import CustomLayer
+from mxtrain.backends.torch.host import OnHost
 from mxtrain.backends.torch.operators import OPERATORS
 from mxtrain.backends.torch.registry import REGISTERED, Operator
 from mxtrain.errors import listed
@@ -82,7 +83,8 @@ def prepare(node: Node, function: Operator, is_fused: bool = False) -> Call:
     if "layer" in keywords:
         options["layer"] = described(node)
     constants: tuple[float, ...] = ()
-    if node.op.endswith("_scalar") and not is_fused and not keywords.keys() & {"scalar", "value"}:
+    reads_its_scalar = is_fused or isinstance(function, OnHost)
+    if node.op.endswith("_scalar") and not reads_its_scalar and not keywords.keys() & {"scalar", "value"}:
         constants = (scalar_of(node.options.get("scalar", "0")),)
         if isinstance(constants[0], float) and abs(constants[0]) < 2**53 and not keywords and "_np" not in node.op:
             function = _truncating(function)

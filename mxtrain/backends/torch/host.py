@@ -15,7 +15,16 @@ from mxnet.ndarray import NDArray
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from mxtrain.backends.torch.arrays import copy_up, dtype_of, host_tensor, to_host, upload
+from mxtrain.backends.torch.arrays import (
+    copy_up,
+    dtype_of,
+    from_host,
+    host_tensor,
+    sparse_array,
+    standing_for,
+    to_host,
+    upload,
+)
 from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.graph.nodes import Graph, Node, variable
 from mxtrain.graph.nodes import Tensor as Output
@@ -117,10 +126,16 @@ class OnHost:
 
     @torch.compiler.disable
     def __call__(self, *inputs: Tensor, training: bool, device: torch.device) -> tuple[Tensor, ...]:
-        warn_once(self._node.op)
-        arrays = [to_host(widened(tensor)) for tensor in inputs]
+        given = [sparse_array(tensor) for tensor in inputs]
+        if not makes_sparse(self._node) and all(array is None for array in given):
+            warn_once(self._node.op)
+        arrays = [to_host(widened(tensor)) if own is None else own.detach() for tensor, own in zip(inputs, given)]
         results, backward = run_recorded(self._compute, arrays, differentiated(inputs), training)
-        outputs = [upload(host_tensor(result), device) for result in results]
+        outputs = [from_host(result.detach(), device) for result in results]
         for slot in self._written:
             copy_up(host_tensor(arrays[slot]), inputs[slot].data)
-        return attached(outputs, inputs, backward)
+        return tuple(map(standing_for, attached(outputs, inputs, backward), map(sparse_array, outputs)))
+
+
+def makes_sparse(node: Node) -> bool:
+    return node.options.get("stype", "default") != "default"

@@ -15,10 +15,10 @@ import mxnet as mx
 import torch
 
 from mxtrain.backends.torch import calls, control, fusions
-from mxtrain.backends.torch.arrays import device_of
+from mxtrain.backends.torch.arrays import device_of, sparse_array, standing_for
 from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.fusions.layers import Variances
-from mxtrain.backends.torch.host import OnHost
+from mxtrain.backends.torch.host import OnHost, makes_sparse
 from mxtrain.backends.torch.operators.elementwise import relu_with_half_a_slope_at_zero
 from mxtrain.backends.torch.registry import Operator
 from mxtrain.graph.kinds import is_random
@@ -64,11 +64,27 @@ def _function(node: Node, facts: Facts, overrides: Mapping[str, Operator]) -> Op
     return overrides.get(node.op) or calls.function_of(node) or OnHost(node)
 
 
+def _or_on_host(node: Node, call: calls.Call) -> calls.Call:
+    """A call that MXNet makes instead, if it takes or gives a sparse array."""
+    on_host = OnHost(node)
+
+    def function(*inputs: torch.Tensor, **current: Any) -> Any:
+        if makes_sparse(node) or any(sparse_array(tensor) is not None for tensor in inputs):
+            return on_host(*inputs, training=current["training"], device=current["device"])
+        return call.function(*inputs, *call.constants, **call.options, **{key: current[key] for key in call.settings})
+
+    return calls.Call(function, (), {}, ("training", "device", *call.settings))
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    return standing_for(tensor.view_as(tensor), sparse_array(tensor))
+
+
 class Translation:
     """A graph as a function of the tensors named in `inputs`. Later edits to the graph have no effect.
 
     `shapes` are those of the variables, or at least of the data. They matter only to nodes with an open shape; without
-    such nodes, one Translation serves inputs of any shape.
+    such nodes, one Translation serves inputs of any shape. With `sparse`, inputs may stand for sparse arrays.
     """
 
     def __init__(
@@ -78,6 +94,7 @@ class Translation:
         inputs: Sequence[str] | None = None,
         *,
         fused: bool = True,
+        sparse: bool = False,
         overrides: Mapping[str, Operator] | None = None,
     ) -> None:
         graph = fusions.copied(graph)
@@ -85,7 +102,8 @@ class Translation:
         inferred = tensor_shapes(graph, shapes) if any(map(has_open_shape, nodes)) else {}
         self.random = any(map(is_random, nodes))
         self.inputs = list(inputs or dict.fromkeys(node.name for node in nodes if node.is_variable))
-        functions = fusions.fuse(graph) if fused else {}
+        sparse = sparse or any(map(makes_sparse, nodes))
+        functions = fusions.fuse(graph) if fused and not sparse else {}
         nodes = graph.nodes()
         # Nodes of one name are one variable, as they are after Graph.parse.
         places = {name: position for position, name in enumerate(self.inputs)}
@@ -112,6 +130,8 @@ class Translation:
                 if Tensor(node) not in inferred:
                     raise OperatorError(f"{calls.described(node)} has a shape that the inputs' shapes don't give.")
                 call.options["shape"] = inferred[Tensor(node)]
+            if sparse:
+                call = _or_on_host(node, call)
             reads = tuple(positions[tensor] for tensor in node.inputs)
             writes = tuple((tensor.output, positions[tensor]) for tensor in written[node])
             last_reads = tuple(positions[tensor] for tensor in node.inputs if last_reader.get(tensor) is node)
@@ -142,7 +162,7 @@ class Translation:
         for node, (function, constants, options, settings), reads, writes, last_reads in self.steps:
             operands = [values[position] for position in reads]
             if watchers:
-                operands = [tensor.view_as(tensor) for tensor in operands]
+                operands = [_alias(tensor) for tensor in operands]
                 for watcher in watchers:
                     watcher.before(node, operands)
             if settings:
@@ -155,7 +175,7 @@ class Translation:
                 result = OnHost(node)(*operands, training=current["training"], device=current["device"])
             results = result if isinstance(result, (tuple, list)) else (result,)
             if watchers:
-                results = [tensor.view_as(tensor) for tensor in results]
+                results = [_alias(tensor) for tensor in results]
                 for watcher in watchers:
                     watcher.after(node, results)
             for index, position in writes:
@@ -189,19 +209,15 @@ class Program:
         self._needs_shapes = any(map(has_open_shape, nodes))
         self._translation = functools.lru_cache(64)(functools.partial(_translate, self.symbol, self.inputs))
 
-    def __call__(
-        self,
-        inputs: Sequence[torch.Tensor],
-        *,
-        training: bool,
-        card: int | None,
-        faults: Faults,
-        watchers: Sequence[Watcher] = (),
-    ) -> list[torch.Tensor]:
+    def translation(self, inputs: Sequence[torch.Tensor], fused: bool = True, sparse: bool = False) -> Translation:
         shapes = tuple([tensor.shape for tensor in inputs]) if self._needs_shapes else ()
-        translation = self._translation(shapes, not watchers)
-        return translation(inputs, training=training, card=card, faults=faults, watchers=watchers)
+        return self._translation(shapes, fused, sparse)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], **settings: Any) -> list[torch.Tensor]:
+        return self.translation(inputs)(inputs, **settings)
 
 
-def _translate(symbol: mx.sym.Symbol, inputs: Sequence[str], shapes: Sequence[Shape], fused: bool) -> Translation:
-    return Translation(Graph.parse(symbol), dict(zip(inputs, map(tuple, shapes))), inputs, fused=fused)
+def _translate(
+    symbol: mx.sym.Symbol, inputs: Sequence[str], shapes: Sequence[Shape], fused: bool, sparse: bool
+) -> Translation:
+    return Translation(Graph.parse(symbol), dict(zip(inputs, map(tuple, shapes))), inputs, fused=fused, sparse=sparse)

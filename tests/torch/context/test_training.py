@@ -211,3 +211,15 @@ def test_an_executor_reshapes_adds_and_repeats_its_backward_pass(gpu):
         large.reshape(x=(8, 1))
     with pytest.raises(mx.MXNetError, match="bound to gpu"):
         net.bind(gpu, {"x": nd.ones((1, 1)), "fc_weight": nd.ones((50, 1), gpu)})
+
+
+def test_a_graph_reads_sparse_inputs_without_making_them_dense(gpu):
+    features = 10**6
+    rows = nd.sparse.csr_matrix(
+        (np.arange(1.0, 2001), np.arange(2000), np.arange(2001)), (2000, features), gpu, "float32"
+    )
+    net = mx.sym.sparse.dot(mx.sym.var("x", stype="csr"), mx.sym.var("w")).square()
+    executor = net.bind(gpu, {"x": rows, "w": nd.ones((features, 1), gpu)}, {"w": nd.zeros((features, 1), gpu)})
+    assert_allclose(executor.forward(True)[0].asnumpy().ravel(), np.arange(1, 2001) ** 2)
+    executor.backward(nd.ones((2000, 1), gpu))
+    assert executor.grad_dict["w"][:3].asnumpy().ravel().tolist() == [2, 8, 18]

@@ -14,10 +14,10 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
 from mxtrain.backends.torch import bounds, generators
-from mxtrain.backends.torch.arrays import TABLE, Array
+from mxtrain.backends.torch.arrays import TABLE, Array, standing_for
 from mxtrain.backends.torch.context import optimizers, tape
 from mxtrain.backends.torch.context.imperative import common_card, compute_on_host, finish, operands
-from mxtrain.backends.torch.context.inference import output_forms, standing_for
+from mxtrain.backends.torch.context.inference import output_forms
 from mxtrain.backends.torch.context.monitoring import Announcer
 from mxtrain.backends.torch.program import Program
 from mxtrain.graph.anatomy import Anatomy
@@ -51,12 +51,11 @@ class _Compiled:
         self, arrays: Sequence[Array], tensors: Sequence[torch.Tensor], card: int, hook: tuple[Any, bool] | None
     ) -> list[torch.Tensor]:
         watchers, faults = [self._announcer(card, *hook)] if hook else [], bounds.Faults()
-        tensors = [
-            tensor if array.host is None else standing_for(tensor, array.dense())
-            for array, tensor in zip(arrays, tensors, strict=True)
-        ]
+        if sparse := any(array.host is not None for array in arrays):
+            tensors = [standing_for(tensor, array.host) for tensor, array in zip(tensors, arrays, strict=True)]
         with generators.of_card(card) if self.program.random else contextlib.nullcontext():
-            results = self.program(tensors, training=tape.is_training(), card=card, faults=faults, watchers=watchers)
+            translation = self.program.translation(tensors, fused=not watchers, sparse=sparse)
+            results = translation(tensors, training=tape.is_training(), card=card, faults=faults, watchers=watchers)
         if faults:
             bounds.defer(faults)
         return results

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mxtrain.arrays import Shape
 from mxtrain.backends.torch import bounds, generators
-from mxtrain.backends.torch.arrays import Array, device_of, dtype_of, find
+from mxtrain.backends.torch.arrays import Array, device_of, dtype_of, find, sparse_array, standing_for
 from mxtrain.backends.torch.context import optimizers, tape
 from mxtrain.backends.torch.context.inference import conformed, infer, output_forms
 from mxtrain.backends.torch.context.monitoring import Announcer
@@ -46,6 +46,7 @@ class CardExecutor(Executor):
         graph = self._program.symbol
         by_name = dict(zip(graph.list_arguments() + graph.list_auxiliary_states(), [*arguments, *states], strict=True))
         self._inputs = [by_name[name] for name in self._program.inputs]
+        self._has_sparse = any(array.stype != "default" for array in arguments)
         self._states = [self._program.inputs.index(name) for name in graph.list_auxiliary_states()]
         self._differentiated = [
             (self._program.inputs.index(name), find(grad) or grad, request)
@@ -75,15 +76,19 @@ class CardExecutor(Executor):
 
     def _tensor(self, array: NDArray) -> Tensor:
         own = find(array) or Array.of_host(array, self.card)
-        return own.dense() if own.card == self.card else own.dense().to(device_of(self.card), copy=True)
+        if own.card == self.card or own.host is not None:
+            return standing_for(own.memory, own.host)
+        return own.memory.to(device_of(self.card), copy=True)
 
     def _run(self, tensors: list[Tensor], training: bool, recorded: bool, watchers: Sequence[Watcher]) -> list[Tensor]:
         leaves, faults = [], bounds.Faults()
         if recorded:
-            tensors = [tensor.data for tensor in tensors]  # So that the arrays may be written before the backward pass
+            # Aliases, so that the arrays may be written before the backward pass
+            tensors = [standing_for(tensor.data, sparse_array(tensor)) for tensor in tensors]
             leaves = [tensors[i].requires_grad_(tensors[i].is_floating_point()) for i, _, _ in self._differentiated]
         with torch.set_grad_enabled(recorded):
-            results = self._program(tensors, training=training, card=self.card, faults=faults, watchers=watchers)
+            translation = self._program.translation(tensors, fused=not watchers, sparse=self._has_sparse)
+            results = translation(tensors, training=training, card=self.card, faults=faults, watchers=watchers)
             results = [conformed(tensor, form, "The graph") for tensor, form in zip(results, self._forms, strict=True)]
         self._tape = (leaves, results) if recorded else None
         if faults:
@@ -109,6 +114,9 @@ class CardExecutor(Executor):
         for position in self._states if training and self._group2ctx else ():
             tape.deliver([(find(self._inputs[position]) or self._inputs[position], tape.WRITE, tensors[position])])
         for array, tensor in zip(self._results, results, strict=True):
+            if (values := sparse_array(tensor)) is not None:
+                array.memory, array.host = tensor.data, values
+                continue
             if array.memory.shape != tensor.shape or array.memory.dtype != tensor.dtype:  # It depends on values.
                 array.memory = array.tracked = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             array.memory.copy_(tensor.data)
@@ -136,7 +144,7 @@ class CardExecutor(Executor):
         if self._tape is None:
             self._repeat_forward()
         (leaves, heads), self._tape = self._tape, None  # type: ignore[misc]
-        above = [self._tensor(array).to(head.dtype) for array, head in zip(given, heads)]
+        above = [(find(array) or Array.of_host(array, self.card)).dense().to(head) for array, head in zip(given, heads)]
         for gradient, head in zip(above, heads):
             if gradient.numel() != head.numel() and head.requires_grad:
                 shapes = tuple(gradient.shape), tuple(head.shape)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mxtrain.arrays import Shape
 from mxtrain.backends.torch import bounds, calls, generators, host
-from mxtrain.backends.torch.arrays import TABLE, Array, copy_down, device_of, find, host_tensor
+from mxtrain.backends.torch.arrays import TABLE, Array, copy_down, device_of, find, host_tensor, sparse_array
 from mxtrain.backends.torch.context import autograd, optimizers, tape
 from mxtrain.backends.torch.context.inference import Form, conformed, output_forms
 from mxtrain.backends.torch.context.patches import handles_in
@@ -49,7 +49,7 @@ class _Operation(NamedTuple):
 @functools.lru_cache(4096)
 def _operation(operator: str, keys: tuple[str, ...], texts: tuple[str, ...]) -> _Operation:
     node = Node(operator, "", dict(zip(keys, map(compat.plain, texts), strict=True)))
-    only_mxnet = node.options.get("stype", "default") != "default" or "keep_highest" in keys
+    only_mxnet = host.makes_sparse(node) or "keep_highest" in keys
     only_mxnet |= operator == "Reshape" and "shape" not in keys
     function = None if only_mxnet or operator == "Custom" else calls.function_of(node)
     call = None if function is None else calls.prepare(node, function)
@@ -108,10 +108,15 @@ def finish(
     results = [conformed(tensor, form, what) for tensor, form in zip(results, forms)]
     taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
     if targets is None:
-        return [tape.result(own_memory(tensor, taken), card, record) for tensor in results]
+        return [
+            tape.result(own_memory(tensor, taken) if values is None else tensor, card, record, values)
+            for tensor, values in zip(results, map(sparse_array, results))
+        ]
     if len(targets) < len(results):
         raise OperatorError(f"{what} has {len(results)} outputs, but out= has {len(targets)}.")
     for target, tensor in zip(targets, results):
+        if target.host is not None or sparse_array(tensor) is not None:
+            raise OperatorError(f"{what} takes no out= for a sparse result on a GPU.")
         if tensor.shape != target.memory.shape or tensor.dtype not in (target.memory.dtype, torch.bool):
             found, given = (f"{tuple(each.shape)} {each.dtype}" for each in (tensor, target.memory))
             raise OperatorError(f"{what} gives an array of {found}, but out= has one of {given}.")
@@ -142,7 +147,7 @@ def _compute(operation: _Operation, arrays: list[Array], targets: list[Array] | 
     node, call = operation.node, operation.call
     tensors, record = operands(arrays, targets)
     forms, written = ([], []) if node.op in _UNINFERRED else _forms(operation, arrays)
-    stays_on_host = "stype" in node.options and node.options["stype"] != "default"
+    stays_on_host = host.makes_sparse(node)
     for array in arrays + targets if targets else arrays:
         stays_on_host |= array.host is not None or (record is not None and tape.has_placeholder(array))
     if node.op == "Custom" and not stays_on_host:  # Each call gets its own operator object.

@@ -13,7 +13,6 @@ from mxnet.base import _LIB, c_str_array, check_call
 
 from mxtrain.arrays import Shape
 from mxtrain.backends.torch.arrays import DTYPE_CODES, DTYPES
-from mxtrain.backends.torch.host import attached
 from mxtrain.runtime.gpus import OperatorError
 
 
@@ -81,8 +80,3 @@ def conformed(tensor: torch.Tensor, form: Form, what: str) -> torch.Tensor:
             raise OperatorError(f"{what} gave the shape {tuple(tensor.shape)} on PyTorch, but MXNet gives {shape}.")
         tensor = tensor.reshape(shape)
     return tensor
-
-
-def standing_for(placeholder: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """A sparse array's values as a dense tensor, whose gradient goes to the array's place on the tape."""
-    return attached([values], [placeholder], list)[0] if placeholder.requires_grad else values

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mxtrain.backends.torch.arrays import Array
+from mxtrain.backends.torch.arrays import Array, sparse_array
 from mxtrain.backends.torch.recording import input_names
 from mxtrain.graph.anatomy import Anatomy
 from mxtrain.graph.nodes import Node, Tensor
@@ -26,9 +26,10 @@ class Announcer:
         self._buffers: dict[tuple[str, int], Array] = {}
 
     def _announce(self, name: str, node: Node, tensor: torch.Tensor) -> None:
-        memory = tensor.data.contiguous()
+        host = sparse_array(tensor)
+        memory = tensor.data.contiguous() if host is None else tensor.data
         array = self._buffers.setdefault((name, id(node)), Array(memory, self._card))
-        array.memory = array.tracked = memory
+        array.memory, array.tracked, array.host = memory, memory, host
         self._callback(name.encode(), node.op.encode(), array.handle().value or 0)
 
     def before(self, node: Node, inputs: Sequence[torch.Tensor]) -> None:

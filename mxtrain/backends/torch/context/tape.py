@@ -97,11 +97,11 @@ def read(arrays: Sequence[Array]) -> tuple[list[Tensor], Record | None]:
     return [array.tracked for array in arrays], Record(parents)
 
 
-def result(tensor: Tensor, card: int, record: Record | None) -> Array:
-    """A new array of a contiguous tensor."""
+def result(tensor: Tensor, card: int, record: Record | None, host: NDArray | None = None) -> Array:
+    """A new array of a contiguous tensor, or of the placeholder for a sparse array on the `host`."""
     if record is None:
-        return Array(tensor, card)
-    array = Array(tensor.data, card)
+        return Array(tensor, card, host)
+    array = Array(tensor.data, card, host)
     array.record, array.tracked = record, tensor
     return array
 

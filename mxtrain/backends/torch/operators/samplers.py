@@ -164,12 +164,16 @@ def sample_multinomial(
     data: Tensor, *, shape: tuple[int, ...] = (), get_prob: bool = False, dtype: str = "int32"
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Classes drawn from the probabilities along the last axis and, with `get_prob`, their log-probabilities."""
+    kind = torch_dtype(dtype)
+    exact_up_to = 2 / torch.finfo(kind).eps if kind.is_floating_point else torch.iinfo(kind).max
+    if data.shape[-1] > exact_up_to:
+        raise ValueError(f"{dtype} can't hold the numbers of {data.shape[-1]:,} classes")
     rows = data.reshape(-1, data.shape[-1])
     totals = at_least_float32(rows.detach()).cumsum(1)
     draws = torch.rand(rows.shape[0], torch.Size(shape).numel(), dtype=totals.dtype, device=data.device)
     classes = torch.searchsorted(totals, draws * totals[:, -1:], right=True).clamp(max=rows.shape[1] - 1)
     sizes = (*data.shape[:-1], *shape) or (1,)
-    output = classes.reshape(sizes).to(torch_dtype(dtype))
+    output = classes.reshape(sizes).to(kind)
     return (output, rows.gather(1, classes).log().reshape(sizes)) if get_prob else output
 
 
