@@ -1,4 +1,4 @@
-"""Arrays of every kind that users have, and the way from each to a NumPy array. pandas itself is never imported."""
+"""The kinds of arrays that users have, and the way from each to NumPy. pandas and PyTorch are never imported."""
 
 from __future__ import annotations
 
@@ -26,8 +26,13 @@ def is_pandas(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index)
 
 
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a tensor of PyTorch's."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | mx.nd.NDArray) or is_pandas(value)
+    return isinstance(value, np.ndarray | mx.nd.NDArray) or is_pandas(value) or is_tensor(value)
 
 
 def is_float(array: Array) -> bool:
@@ -51,6 +56,8 @@ def as_numpy(name: str, value: object) -> np.ndarray:
         return value.asnumpy()
     if is_pandas(value):
         return _table(name, value)
+    if is_tensor(value):
+        return value.numpy(force=True)  # type: ignore[attr-defined]
     try:
         return np.asanyarray(_on_host(value))
     except ValueError as error:

@@ -50,7 +50,7 @@ def pytest_sessionstart(session):
     from mxtrain.session.choice import place
 
     try:
-        [nets.CONTEXT] = place(session.config.getoption("--context"), "auto", None, distributed=False).contexts
+        [nets.CONTEXT] = place(session.config.getoption("--context"), "auto", None, False, distributed=False).contexts
     except ContextError as error:
         raise pytest.UsageError(str(error)) from None
 

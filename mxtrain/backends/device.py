@@ -1,18 +1,20 @@
-"""What the runners that compute with MXNet on one context have in common."""
+"""What the runners on one context have in common."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
 
+from mxtrain.arrays import Shape
+from mxtrain.graph.nodes import Graph
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs, Sums, Task, Workers
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays, assign
-from mxtrain.runtime import lending
+from mxtrain.runtime import private
 from mxtrain.runtime.devices import Snapshot, all_finite
 
 
@@ -42,12 +44,10 @@ class DeviceRunner(abc.ABC):
     def launch(self, batch: Batch, task: Task) -> Callable[[], Outputs]:
         """Queue a pass, and return a function that waits for its outputs. Other devices can start meanwhile."""
 
-    @abc.abstractmethod
-    def end_step(self) -> None: ...
+    def end_step(self) -> None:
+        self._statistics.drop()
 
     def run(self, batch: Batch, task: Task) -> Outputs:
-        if self.model.block is not None:  # A Session on the torch backend may share it.
-            lending.recall([*self.params.values(), *self.grads.values()])
         return self.launch(batch, task)()
 
     def all_finite(self, outputs: Outputs) -> bool:
@@ -77,3 +77,17 @@ class DeviceRunner(abc.ABC):
 
     def update(self, updater: Updater, names: Sequence[str]) -> None:
         updater.update(self.params, {name: self.grads[name] for name in names})
+
+
+def sparse_gradients(
+    graph: Graph, context: mx.Context, forms: Mapping[str, tuple[Shape, np.dtype]], grads: Arrays
+) -> Arrays:
+    """`grads` in the storage types that MXNet infers for them, which only `simple_bind` reveals."""
+    symbol = graph.symbol()
+    shapes, dtypes = ({name: forms[name][part] for name in symbol.list_arguments()} for part in (0, 1))
+    with private.unfused():
+        inferred = symbol.simple_bind(context, dict.fromkeys(grads, "write"), dtypes, **shapes).grad_dict
+    return {
+        name: grad if grad.stype == inferred[name].stype else inferred[name].as_in_context(grad.context)
+        for name, grad in grads.items()
+    }

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mxtrain.errors import MXTrainError
-from mxtrain.runtime import builds, cuda, pytorch, threads
+from mxtrain.runtime import builds, cuda, threads
 
 if TYPE_CHECKING:
     from mxtrain.session.choice import Backend
@@ -25,7 +25,7 @@ def doctor(context: str | None = None, backend: str = "auto") -> int:
     """Print the report. Returns 1 if MXNet or `context` doesn't work, or if a CUDA build can use no GPU."""
     _row("Python", f"{platform.python_version()} ({sys.executable}) on {platform.system()} {platform.machine()}")
     _row("NumPy", _version("numpy") or "not installed")
-    _row("PyTorch", _version("torch") or f"not installed. For the torch backend, run {pytorch.INSTALL}.")
+    _row("PyTorch", _version("torch") or f"not installed. For the torch backend, run {builds.INSTALL_TORCH}.")
     hooked = any(type(finder).__name__ == "MXTrainHook" for finder in sys.meta_path)
     _row("Hook", "on" if hooked else "off, so import mxtrain before mxnet")
     _row("Wheels", ", ".join(f"{name} {version}" for name, version in builds.installed_wheels().items()) or "none")

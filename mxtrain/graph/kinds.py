@@ -117,3 +117,12 @@ def fixed_gammas(graph: Graph) -> list[str]:
             for reader in readers
         )
     ]
+
+
+def storage_type(variable: Node) -> str:
+    return {"1": "row_sparse", "2": "csr"}.get(variable.options.get("__storage_type__", ""), "default")
+
+
+def has_sparse(graph: Graph) -> bool:
+    """Whether a variable or a gradient is sparse."""
+    return any(storage_type(node) != "default" or node.option("sparse_grad") for node in graph.nodes())

@@ -107,10 +107,14 @@ def from_heads() -> Iterator[None]:
     except mx.MXNetError as error:
         if "head_gradient is required" not in str(error):
             raise
-        raise InputError(
-            "The net ends in a CustomOp that needs a gradient from above, so it is no loss head. Wrap that output "
-            "in mx.sym.MakeLoss to train on it, or in mx.sym.BlockGrad to only read it."
-        ) from None
+        raise headless_custom_operator() from None
+
+
+def headless_custom_operator() -> InputError:
+    return InputError(
+        "The net ends in a CustomOp that needs a gradient from above, so it is no loss head. Wrap that output "
+        "in mx.sym.MakeLoss to train on it, or in mx.sym.BlockGrad to only read it."
+    )
 
 
 def resolve(name: str, named: Mapping[str, Named]) -> Named | None:

@@ -137,6 +137,7 @@ class Task:
     seed: Seed | None = None
     split: Split | None = Split()  # With None, one device takes the whole batch.
     trial: bool = False  # The pass draws no random numbers, and leaves no mark on a block.
+    checked: bool = False  # Its results will be checked for NaN and infinity.
 
     def request(self, batch: Batch) -> Request:
         """All that decides the graph for this task and batch."""

@@ -7,6 +7,7 @@ import logging
 import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import mxnet as mx
 from mxnet.executor import Executor
@@ -21,6 +22,7 @@ from mxtrain.monitor.checks import locate
 from mxtrain.monitor.sample import Sample, Settings
 from mxtrain.params import as_ndarray
 from mxtrain.runtime import gluon, taps
+from mxtrain.runtime.contexts import computed_by_torch
 from mxtrain.runtime.modes import classic
 from mxtrain.session.session import Session
 
@@ -72,6 +74,14 @@ class Reminder:
                 "or put each step inside `with monitor:`.",
                 missing,
             )
+
+
+def _listener_class(context: mx.Context) -> Callable[..., Any]:
+    if not computed_by_torch(context):
+        return Listener
+    from mxtrain.backends.torch.recording import CardListener
+
+    return CardListener
 
 
 class ExecutorTargets:
@@ -164,9 +174,10 @@ class ExecutorTargets:
     def _listener(self, sample: Sample, executor: Executor) -> Listener:
         if executor not in self._listeners:
             lane, lanes = executor.outputs[0].context, len(self._contexts)
-            listener = self._listeners[executor] = Listener(sample, executor, self._naming(executor), lane, lanes)
-            sample.cleanup.callback(listener.tap.close)
-            sample.finishers.append(listener.tap.reraise)
+            listener = _listener_class(lane)(sample, executor, self._naming(executor), lane, lanes)
+            self._listeners[executor] = listener
+            sample.cleanup.callback(listener.close)
+            sample.finishers.append(listener.reraise)
         return self._listeners[executor]
 
     def _forward(
@@ -179,7 +190,7 @@ class ExecutorTargets:
         listener = self._listener(self.sample, executor)
         listener.begin_forward()
         outputs = call(is_train, **inputs)
-        listener.tap.reraise()
+        listener.reraise()
         return outputs
 
     def _backward(self, executor: Executor, call: Callable[..., None], *args: object, **kwargs: object) -> None:
@@ -188,7 +199,7 @@ class ExecutorTargets:
         listener = self._listener(self.sample, executor)
         listener.begin_backward()
         call(*args, **kwargs)
-        listener.tap.reraise()
+        listener.reraise()
         for name, weight, gradient in reversed(self._arguments(executor)):
             if gradient is not None:
                 origin = listener.naming.shown.gradient(Origin.parameter(name, "weight" if weight else "input"))

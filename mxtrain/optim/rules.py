@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -11,16 +10,13 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mxtrain.optim.operands import Form, Operand, Tree, grouped
-from mxtrain.optim.optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
+from mxtrain.optim.optimizers import SGD, Adam, AdamW, Optimizer
 from mxtrain.optim.schedules import as_schedule
-from mxtrain.runtime import gpus, updating
-from mxtrain.runtime.contexts import computed_by_torch
+from mxtrain.runtime import updating
 
 _FLUSH_EVERY, _NEGLIGIBLE = 64, 1e-25
 # Multi-tensor Adam waits for the device and rounds the variance worse, so it is used for this many tensors or more.
 _FEWEST_FOR_ADAM = 16
-
-_OWN = (SGD, Adam, AdamW, RMSProp)  # A subclass may read arrays between its operators.
 
 Slots = dict[str, Tree]  # One parameter's "state" and, for a float16 weight, its "master"
 
@@ -105,16 +101,15 @@ class OwnRule:
         optimizer = self.native
         for group in groups:
             steps = [update.steps[name] for name in group]
-            if len(steps) > 1 and not computed_by_torch(operands[group[0]].form.context):
+            if len(steps) > 1:
                 rows = {name: (*operands[name][:2], *_state(slots[name]).values()) for name in group}
                 steps = self._together(steps, rows)
-            with gpus.batched_updates() if type(optimizer) in _OWN else contextlib.nullcontext():
-                for name, count, lr, wd, rescale in steps:
-                    weight, grad, form = operands[name]
-                    if form.sparse_grad and not optimizer.lazy:
-                        grad = grad.tostype("default")
-                    state = _state(slots[name])
-                    optimizer.update(weight, grad, state, count, lr=lr, wd=wd, rescale_grad=rescale, **self._clip)
+            for name, count, lr, wd, rescale in steps:
+                weight, grad, form = operands[name]
+                if form.sparse_grad and not optimizer.lazy:
+                    grad = grad.tostype("default")
+                state = _state(slots[name])
+                optimizer.update(weight, grad, state, count, lr=lr, wd=wd, rescale_grad=rescale, **self._clip)
         for step in update.steps.values():
             if step.count % _FLUSH_EVERY == 0:
                 self._flush(_state(slots[step.name]), operands[step.name].form)

@@ -19,7 +19,8 @@ from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.rules import OwnRule, ParameterStep, Update, UpdateRule
 from mxtrain.optim.slots import SlotStore
 from mxtrain.optim.stock import RUNNING, StockRule
-from mxtrain.runtime.contexts import resolve_context
+from mxtrain.runtime import gpus
+from mxtrain.runtime.contexts import computed_by_torch, resolve_context
 from mxtrain.runtime.updating import BOOKKEEPING
 
 _BULK = 32  # Operators that the engine runs as one job, with one hand-over to its thread and one wait for a GPU
@@ -136,6 +137,8 @@ class Updater:
             if name not in weights:
                 raise unknown_name("weight", name, weights)
             operands[name] = self._store.operand(name, weights[name], grad)
+        if gpus.update_together and self._updated_on_card(operands, batch_size):
+            return
         update = self._next(operands, self._rescale(batch_size) * self._clipping(operands, batch_size))
         layout = self._store.layout(operands)
         with mx.engine.bulk(_BULK):
@@ -146,6 +149,14 @@ class Updater:
             for masters in layout.masters:
                 masters.narrow(operands)
         self._count(update)
+
+    def _updated_on_card(self, operands: Mapping[str, Operand], batch_size: int) -> bool:
+        contexts = {operand.form.context for operand in operands.values()}
+        if len(contexts) != 1 or not computed_by_torch(contexts.pop()):
+            return False
+        weights = {name: operand.weight for name, operand in operands.items()}
+        grads = {name: operand.grad for name, operand in operands.items()}
+        return gpus.update_together(self, weights, grads, batch_size)
 
     def advance(self, names: Collection[str], batch_size: int = 1) -> list[ParameterStep]:
         """Count one update of `names`, and return each one's (name, count, lr, wd, rescale). No array changes.

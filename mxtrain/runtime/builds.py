@@ -12,8 +12,7 @@ from pathlib import Path
 
 from mxtrain.errors import ContextError
 
-__all__ = ["NO_DRIVER", "LoadError", "installed_wheels", "loading", "overlap", "reinstall", "require_installed"]
-
+INSTALL_TORCH = '`pip install "mxtrain[torch]"`'
 NO_DRIVER = (
     "there is no NVIDIA driver (libcuda.so.1). Install one, for example with `sudo apt-get install nvidia-driver` on "
     "Debian or `sudo ubuntu-drivers install` on Ubuntu; start a container with `--gpus all`."

@@ -17,6 +17,7 @@ from mxnet.base import _LIB, check_call
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray, register
 
+from mxtrain.runtime import gpus
 from mxtrain.runtime.modes import classic
 from mxtrain.runtime.private import operator_handle, operator_names
 
@@ -156,6 +157,8 @@ class Substitution:
 
 def is_recorded(array: mx.nd.NDArray) -> bool:
     """Whether autograd knows how the array was computed."""
+    if on_card := gpus.find(array):
+        return on_card.is_recorded
     try:
         mx.autograd.get_symbol(array)
     except mx.MXNetError:

@@ -6,7 +6,6 @@ imports `mxtrain.backends.torch.context`, or raises an error that says why the c
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -22,12 +21,12 @@ from mxnet.base import _LIB, MXNetError, check_call
 
 from mxtrain.errors import ContextError, InputError
 from mxtrain.runtime import builds, cuda, records
+from mxtrain.runtime.builds import INSTALL_TORCH
 
 logger = logging.getLogger(__name__)
 
 EMULATE = "MXTRAIN_EMULATE_GPUS"
 GPU = 2  # MXNet's code for the kind of device
-INSTALL_TORCH = '`pip install "mxtrain[torch]"`'
 _REINSTALL_TORCH = "`pip install --force-reinstall --upgrade torch`"
 
 arrays: dict[int, Any] = {}  # The context's Array for each NDArray on a card, by handle
@@ -36,7 +35,7 @@ operator_hooks: dict[int, tuple[Any, bool]] = {}  # By CachedOp: its monitor cal
 compressing: set[int] = set()  # The KVStores that compress gradients
 seeds: dict[int | None, int] = {}  # From `mx.random.seed`, by card. None stands for the cards that have no entry.
 reseeded: set[int] = set()  # The cards whose generators have taken their seed
-batched_updates: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # Set by the context
+update_together: Any = None  # The context sets it to `backends.torch.updates.update`.
 _usable: set[int] = set()
 _loading = threading.RLock()
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import mxnet as mx
 import numpy as np
 
-from mxtrain.arrays import Array, ArrayLike, as_numpy, is_array
+from mxtrain.arrays import Array, ArrayLike, as_numpy, is_array, is_tensor
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.objective import Mode, out_grad_dtype, out_grad_name
 from mxtrain.graph.rows import Example
@@ -169,6 +169,10 @@ class Reader:
 
     def _convert(self, name: str, value: Any, spec: Spec) -> Array:
         label = name in self._labels
+        if not isinstance(value, np.ndarray) and is_tensor(value):
+            from mxtrain.backends.torch.arrays import from_user
+
+            value = from_user(value)
         if isinstance(value, mx.nd.NDArray):
             value = classic(value)
             if name in self._model.untyped and value.dtype in (np.int32, np.int64, np.bool_):

@@ -15,7 +15,7 @@ from mxtrain.arrays import Array, real_positions, to_numpy
 from mxtrain.errors import InputError, listed
 from mxtrain.graph.objective import Mode
 from mxtrain.metrics import Loss, Metric
-from mxtrain.metrics.base import choose
+from mxtrain.metrics.base import choose, score_together
 from mxtrain.metrics.scores import named_scores
 from mxtrain.metrics.totals import copied
 from mxtrain.model.protocol import Batch, Outputs
@@ -79,15 +79,16 @@ def scored(
     metrics: list[EvalMetric], batch: Batch, outputs: Outputs, context: mx.Context, loss_totals: LossTotals
 ) -> Iterator[None]:
     """Update the metrics. If one refuses the batch, or the `with` block raises, none has counted it."""
-    pending, stock = [], []
+    pending, own, stock = [], [], []
     for metric in metrics:
         if isinstance(metric, Loss) and metric.output is None:
             pending.append((metric, loss_totals(batch, outputs)))
         elif isinstance(metric, Metric):
-            label, prediction, axis = _pair(metric, batch, outputs)
-            pending.append((metric, metric.score(label, prediction, axis=axis)))
+            own.append((metric, *_pair(metric, batch, outputs)))
         else:  # MXNet's metrics count as they go, so a failure puts back what they held.
             stock.append((metric, copied(vars(metric), type(metric).__module__)))
+    if own:
+        pending += zip([metric for metric, *_ in own], score_together(own), strict=True)
     try:
         if stock:
             labels = {name: batch.arrays[name] for name in batch.labels}

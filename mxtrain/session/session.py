@@ -73,7 +73,8 @@ class Session(ParameterOwner):
     example shapes or Specs; later batches may differ. With `accumulate=N`, every Nth step updates, as though its N
     batches were one. `reduction` says whether the loss is a "sum" or a "mean" over the batch, where a split batch needs
     that and it can't be verified. `states` maps inputs to the tensors, or outputs' indices, that feed them next.
-    With the `backend` "auto", PyTorch computes on a GPU that MXNet can't use, and for the `precision` "bfloat16".
+    With the `backend` "auto", PyTorch computes on a GPU that MXNet can't use, for the `precision` "bfloat16", and
+    with `compile`, which hands each pass to `torch.compile`.
     """
 
     def __init__(
@@ -101,12 +102,15 @@ class Session(ParameterOwner):
         states: Mapping[str, str | int] | None = None,
         backend: Backend = "auto",
         precision: Precision = None,
+        compile: bool = False,
     ) -> None:
         self.seed: int = whole("seed", seed, 0)
         self.epochs: int = 0  # Completed by `fit`. It decides a Dataset's order, so a second `fit` goes on from there.
         self.watchers: list[Watcher] = []
         self._accumulate = whole("accumulate", accumulate, 1)
-        self._place = functools.partial(place, backend=backend, precision=precision, distributed=is_job(kvstore))
+        self._place = functools.partial(
+            place, backend=backend, precision=precision, compile=compile, distributed=is_job(kvstore)
+        )
         placement = self._place(context)
         self._updater = None if optimizer is None else Updater(optimizer)
         self._scaling = Scaling(rescaled=self._updater is not None and self._updater.rescale_grad is not None)
@@ -171,7 +175,7 @@ class Session(ParameterOwner):
 
     @property
     def context(self) -> mx.Context:
-        """The context that holds `params`: the first of `contexts` or, where PyTorch computes on a GPU, the CPU."""
+        """The context that holds `params`: the first of `contexts`."""
         return self._placement.home
 
     @property
@@ -411,7 +415,7 @@ class Session(ParameterOwner):
             self._updater.follow(model.symbol if model.block is None else model.block, model.params)
             self._updater.set_defaults(*model.multipliers())
         if self._guard:
-            self._guard.context, self._guard.needs_graph = placement.home, placement.backend == "torch"
+            self._guard.context, self._guard.needs_graph = placement.home, placement.needs_graph
 
     def _current(self, parameters_only: bool = False) -> Model:
         """The model, for a property. During a call it is the one that the call began with."""
@@ -476,7 +480,8 @@ class Session(ParameterOwner):
     def _task(self, mode: Mode, fetch: tuple[str, ...], seed: Seed | None = None) -> Task:
         observers = [watcher.before_pass(self, mode == "train") for watcher in self.watchers]
         fetch += tuple(name for name in self._states.fetch if name not in fetch)
-        return Task(mode, self._scaling, fetch, [observer for observer in observers if observer], seed)
+        checked = mode == "train" and any(watcher.check_finite for watcher in self.watchers)
+        return Task(mode, self._scaling, fetch, [observer for observer in observers if observer], seed, checked=checked)
 
     def _check_values(self, batch: Batch, task: Task) -> None:
         """Refuse labels and ids that the graph can't take. Without a graph, each call is checked as it is made."""

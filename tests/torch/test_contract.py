@@ -1,14 +1,14 @@
-"""The runners' contract, and the tests of Symbols that hold for any backend."""
+"""The runners' contract, and the tests of Sessions that hold for any backend, on a card."""
 
 import runpy
 from pathlib import Path
 
+import mxnet as mx
 import nets
 import pytest
 from contract import Contract
 
 import mxtrain as mt
-from mxtrain.session import choice, guard, session
 
 # Each file, and its tests that are about MXNet's executors, errors, profiler or gradients of constants
 BORROWED = {
@@ -29,27 +29,23 @@ for file, left_out in BORROWED.items():
 
 @pytest.fixture(scope="session")
 def context():
-    return nets.CONTEXT
+    return mx.gpu(0)
 
 
 @pytest.fixture(autouse=True)
-def on_torch(monkeypatch):
-    def place(context, **options):
-        if isinstance(context, list) and len(set(map(str, context))) == len(context) > 1:
-            pytest.skip("the torch backend takes one context")
-        return choice.place(context, **options)
-
-    def guard_of(setup, *rest):
-        if setup.trace is False:
-            pytest.skip("the torch backend takes only traced blocks")
-        return guard.Guard(setup, *rest)
-
-    monkeypatch.setattr(session, "place", place)
-    monkeypatch.setattr(session, "Guard", guard_of)
+def on_a_card(monkeypatch):
+    """Where a test names a CPU, PyTorch computes too."""
+    monkeypatch.setattr(nets, "CONTEXT", mx.gpu(0))
+    monkeypatch.setitem(mt.Session.__init__.__kwdefaults__, "context", "gpu")
     monkeypatch.setitem(mt.Session.__init__.__kwdefaults__, "backend", "torch")
     monkeypatch.setitem(mt.Session.__init__.__kwdefaults__, "precision", "float32")
 
 
-class TestTorch(Contract):
-    options = {"backend": "torch"}
-    devices = []
+class TestGraphs(Contract):
+    options = {"trace": True}
+    devices = ["gpu:0", "gpu:1"]
+
+
+class TestAutograd(Contract):
+    options = {"trace": False}
+    devices = ["gpu:0", "gpu:1"]

@@ -44,6 +44,12 @@ class Listener:
         self._expected: deque[tuple[str, str, int]] = deque()
         self.tap = taps.Tap(executor, self._receive)
 
+    def close(self) -> None:
+        self.tap.close()
+
+    def reraise(self) -> None:
+        self.tap.reraise()
+
     def __enter__(self) -> Listener:
         return self
 

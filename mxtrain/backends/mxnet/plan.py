@@ -12,13 +12,14 @@ import attrs
 import mxnet as mx
 import numpy as np
 
+from mxtrain.backends.device import sparse_gradients
 from mxtrain.backends.mxnet import rewrites
 from mxtrain.backends.mxnet.binding import executor_on
 from mxtrain.backends.mxnet.listener import Listener, Naming
 from mxtrain.backends.mxnet.lowering import TOTALS, lower, prepare_for_gpu
 from mxtrain.errors import mxnet_reason
 from mxtrain.graph.anatomy import Anatomy
-from mxtrain.graph.kinds import fixed_gammas, is_random
+from mxtrain.graph.kinds import fixed_gammas, has_sparse, is_random, storage_type
 from mxtrain.graph.masking import mask_name
 from mxtrain.graph.nodes import Graph, Node, Tensor, variable
 from mxtrain.graph.objective import Request, from_heads
@@ -31,8 +32,6 @@ from mxtrain.runtime import private
 from mxtrain.runtime.contexts import reduces_on_device
 from mxtrain.runtime.cpu import SingleThread, can_lower_threads
 from mxtrain.runtime.devices import fence
-
-_STORAGE_TYPES = {"1": "row_sparse", "2": "csr"}  # By the value of a variable's __storage_type__
 
 
 @attrs.define(eq=False)
@@ -61,24 +60,6 @@ def _convolved_weights(nodes: list[Node]) -> list[str]:
 def _workspace(node: Node, shapes: Mapping[Tensor, Shape]) -> int:
     """oneDNN's RNN keeps about 80 numbers of its own for each one that a layer puts out."""
     return 80 * math.prod(shapes.get(Tensor(node), ())) * node.option("num_layers") if node.op == "RNN" else 0
-
-
-def _storage_type(node: Node) -> str:
-    return _STORAGE_TYPES.get(node.options.get("__storage_type__", ""), "default")
-
-
-def _sparse_gradients(symbol: mx.sym.Symbol, context: mx.Context, arrays: Arrays, grads: Arrays) -> Arrays:
-    """`grads` in the storage types that MXNet infers for them, which only `simple_bind` reveals."""
-    arguments = {name: arrays[name] for name in symbol.list_arguments()}
-    with private.unfused():
-        inferred = symbol.simple_bind(
-            context,
-            dict.fromkeys(grads, "write"),
-            type_dict={name: array.dtype for name, array in arguments.items()},
-            stype_dict={name: array.stype for name, array in arguments.items()},
-            **{name: array.shape for name, array in arguments.items()},
-        ).grad_dict
-    return {name: grad if grad.stype == inferred[name].stype else inferred[name] for name, grad in grads.items()}
 
 
 def _located(error: mx.MXNetError, facts: Facts, context: mx.Context) -> OperatorError:
@@ -110,7 +91,7 @@ class Plan:
         self._known = model.shapes | dict(request.shapes)
         self._training, on_cpu = request.mode == "train", context.device_type == "cpu"
         check_dtypes(tensor_dtypes(graph, model.dtypes), context)
-        sparse = any(_storage_type(node) != "default" or node.option("sparse_grad") for node in graph.nodes())
+        sparse = has_sparse(graph)
 
         differentiated = [*device.grads, *probes.values()] if self._training else []
         setting = Setting(
@@ -124,7 +105,7 @@ class Plan:
         nodes, symbol = graph.nodes(), graph.symbol()
         variables = {node.name: Tensor(node) for node in nodes if node.is_variable}
         buffers = {
-            name: mx.nd.zeros(shapes[tensor], context, dtypes[tensor], _storage_type(tensor.node))
+            name: mx.nd.zeros(shapes[tensor], context, dtypes[tensor], storage_type(tensor.node))
             for name, tensor in variables.items()
             if name not in params
         }
@@ -132,7 +113,8 @@ class Plan:
         self.trained = [name for name in variables if self._training and name in device.grads]
         self.grads = {name: device.grads[name] for name in self.trained}
         if sparse and self.grads:
-            self.grads = _sparse_gradients(symbol, context, params | buffers, self.grads)
+            forms = {name: (shapes[tensor], dtypes[tensor]) for name, tensor in variables.items()}
+            self.grads = sparse_gradients(graph, context, forms, self.grads)
         self._probes = {name: mx.nd.zeros_like(buffers[probe]) for name, probe in probes.items() if probe in buffers}
         grads = self.grads | {probes[name]: grad for name, grad in self._probes.items()}
         self.fused = lowered.fused

@@ -113,7 +113,7 @@ class ExecutorRunner(DeviceRunner):
         return OperatorError(f"{where} failed in the {direction} pass: {mxnet_reason(error)}")
 
     def end_step(self) -> None:
-        self._statistics.drop()
+        super().end_step()
         if self._single_thread:
             self._single_thread.end()
             self._single_thread = None

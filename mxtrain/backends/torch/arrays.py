@@ -159,13 +159,25 @@ def host_tensor(array: NDArray) -> Tensor:
 
 def tensor_of(array: NDArray) -> Tensor:
     """The memory of a dense array on any context."""
-    found = TABLE.get(array.handle.value)
-    return host_tensor(array) if found is None else found.memory
+    if found := TABLE.get(array.handle.value):
+        return found.memory
+    if gpus.is_cuda_build() and array.context.device_type == "gpu":
+        return torch.from_dlpack(array.to_dlpack_for_write())
+    return host_tensor(array)
 
 
 def as_ndarray(tensor: Tensor, card: int | None) -> NDArray:
     """On a card, the NDArray shares the tensor's memory if that is contiguous. On the CPU it is a copy."""
     return to_host(tensor) if card is None else Array(tensor.data.contiguous(), card).ndarray()
+
+
+def from_user(tensor: Tensor) -> NDArray | np.ndarray:
+    """A user's tensor as one of a batch's arrays. One that is on a card stays there."""
+    tensor = tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor.detach()
+    if not (tensor.is_cuda and gpus.on_torch()):
+        return tensor.numpy(force=True)
+    device_of(tensor.device.index)  # Loads the context.
+    return as_ndarray(tensor, tensor.device.index)
 
 
 def copy_up(source: Tensor, target: Tensor) -> None:

@@ -37,6 +37,14 @@ class CustomLayer:
         self._arguments = len(self._prop.list_arguments())
         self._idle: dict[Hashable, mx.operator.CustomOp] = {}
 
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether its backward pass reads a gradient from above, as a loss head's doesn't."""
+        outputs = len(self._prop.list_outputs())
+        ids = list(range(2 * outputs + self._arguments))
+        read = self._prop.declare_backward_dependency(ids[:outputs], ids[outputs:-outputs], ids[-outputs:])
+        return any(index < outputs for index in read)
+
     @torch.compiler.disable
     def __call__(self, *inputs: Tensor, training: bool, device: torch.device, card: int | None) -> tuple[Tensor, ...]:
         context, numpy = mx.cpu() if card is None else mx.gpu(card), mx.util.is_np_array()

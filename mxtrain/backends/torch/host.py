@@ -86,7 +86,8 @@ def run_recorded(
     variables = [array for array, is_needed in zip(arrays, needed, strict=True) if is_needed]
     with mx.autograd.pause():
         for array in variables:
-            array.attach_grad()
+            # With a dense gradient, MXNet's product would make a CSR matrix dense.
+            array.attach_grad(stype="row_sparse" if arrays[0].stype == "csr" and array.stype == "default" else None)
     with mx.autograd.record(training) if variables else mx.autograd.pause(training):
         results = function(arrays)
     has_numpy_shapes = mx.util.is_np_shape()

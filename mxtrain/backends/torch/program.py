@@ -20,7 +20,7 @@ from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.fusions.layers import Variances
 from mxtrain.backends.torch.host import OnHost, makes_sparse
 from mxtrain.backends.torch.operators.elementwise import relu_with_half_a_slope_at_zero
-from mxtrain.backends.torch.registry import Operator
+from mxtrain.backends.torch.registry import REGISTERED, Operator
 from mxtrain.graph.kinds import is_random
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.rules import Facts, Setting, is_half_of_softplus
@@ -61,7 +61,7 @@ def _function(node: Node, facts: Facts, overrides: Mapping[str, Operator]) -> Op
         return relu_with_half_a_slope_at_zero
     if node.op in control.OPERATORS:
         return control.ControlFlow(node, Program)
-    return overrides.get(node.op) or calls.function_of(node) or OnHost(node)
+    return REGISTERED.get(node.op) or overrides.get(node.op) or calls.function_of(node) or OnHost(node)
 
 
 def _or_on_host(node: Node, call: calls.Call) -> calls.Call:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
-from mxtrain.backends.torch.plan import TorchPlan
-from mxtrain.backends.torch.transfers import as_ndarray
-from mxtrain.graph.anatomy import Origin
+from mxtrain.backends.torch.arrays import as_ndarray, sparse_array
+from mxtrain.backends.torch.operators.dtypes import widened
+from mxtrain.graph.anatomy import Anatomy, Origin
 from mxtrain.graph.nodes import Node, Tensor
 from mxtrain.model.protocol import Observer
 from mxtrain.runtime import private
+
+if TYPE_CHECKING:
+    from mxtrain.backends.mxnet.listener import Naming
+    from mxtrain.backends.torch.context.executor import CardExecutor
 
 # MXNet's monitor calls an only input "input0", except in these operators. No call of MXNet's tells them apart.
 _TAKE_DATA = frozenset(
@@ -30,61 +36,59 @@ def input_names(node: Node) -> list[str]:
     return ["input0"] if names == ["data"] and node.op not in _TAKE_DATA else names
 
 
-class Recording:
-    """The tensors of one pass that Observers want, under their names in the user's graph."""
+class Recorder:
+    """A Watcher that shows an Observer the tensors of passes, under their names in the graph `shown`."""
 
-    def __init__(self, plan: TorchPlan, observers: Sequence[Observer], variables: Mapping[str, torch.Tensor]) -> None:
-        self._anatomy, self._observers = plan.anatomy, observers
-        self._operator_inputs = any(observer.operator_inputs for observer in observers)
-        # By name, what operators may take as inputs. The pass is about to change the running statistics.
-        self._readable = {name: tensor.detach().clone() for name, tensor in variables.items() if self._operator_inputs}
-        self._forward: list[tuple[Origin, torch.Tensor]] = []
-        self._differentiated: list[tuple[Origin, torch.Tensor]] = []
-        for name in plan.inputs:
-            if name in self._anatomy.origins:
-                self._keep(self._anatomy.origins[name], variables[name])
+    def __init__(
+        self, observer: Observer, shown: Anatomy, card: int | None, lane: Hashable = 0, lanes: int = 1
+    ) -> None:
+        self.observer: Observer | None = observer  # With None, a backward pass that is still to come shows nothing.
+        self._shown, self._card, self._lane = shown, card, (lane, lanes)
 
-    def watch(self, node: Node, outputs: Sequence[torch.Tensor]) -> None:
-        shown = self._anatomy
-        if node.name not in shown.by_name:
+    def _show(self, origin: Origin, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and self.observer and self.observer.wants(origin.name):
+            sparse = sparse_array(tensor)
+            array = as_ndarray(widened(tensor), self._card) if sparse is None else sparse
+            self.observer.add(origin, array, *self._lane)
+
+    def show_inputs(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in inputs.items():
+            if name in self._shown.origins:
+                self._show(self._shown.origins[name], tensor)
+
+    def before(self, node: Node, inputs: Sequence[torch.Tensor]) -> None:
+        shown = self._shown
+        own = shown.by_name.get(node.name)
+        if own is None or own.op != node.op or not (self.observer and self.observer.operator_inputs):
             return
-        if self._operator_inputs:
-            self._keep_inputs(shown.by_name[node.name])
-        for index, tensor in enumerate(outputs):
+        for source, argument, tensor in zip(own.inputs, input_names(own), inputs, strict=False):
+            name, origin = f"{node.name}_{argument}", shown.origins[shown.name(source)]
+            if name not in shown.origins:
+                self._show(Origin(name, origin.kind, origin.layer, source=origin.name), tensor)
+
+    def after(self, node: Node, outputs: Sequence[torch.Tensor]) -> None:
+        shown = self._shown
+        for index, tensor in enumerate(outputs) if node.name in shown.by_name else ():
             name = shown.name(Tensor(node, index))
-            if name not in shown.origins or shown.origins[name].kind != "activation":
-                continue
-            self._keep(shown.origins[name], tensor)
-            if self._operator_inputs:
-                self._readable[name] = tensor
-            if tensor.requires_grad and name in shown.gradients and self._wanted(shown.gradients[name]):
-                self._differentiated.insert(0, (shown.gradients[name], tensor))
+            if name in shown.origins and shown.origins[name].kind == "activation":
+                self._show(shown.origins[name], tensor)
+                if tensor.requires_grad and name in shown.gradients:
+                    tensor.register_hook(functools.partial(self._show, shown.gradients[name]))
 
-    @property
-    def sources(self) -> list[torch.Tensor]:
-        """The tensors whose gradients are wanted."""
-        return [tensor for _, tensor in self._differentiated]
 
-    def show(self, gradients: Sequence[torch.Tensor]) -> None:
-        """Give the Observers the forward pass, and then the gradients of `sources`."""
-        backward = [(origin, gradient) for (origin, _), gradient in zip(self._differentiated, gradients, strict=True)]
-        for origin, tensor in self._forward + backward:
-            array = as_ndarray(tensor)
-            is_operator_input = bool(origin.source) and origin.kind != "gradient"
-            for observer in self._observers:
-                if observer.operator_inputs or not is_operator_input:
-                    observer.add(origin, array)
+class CardListener:
+    """Shows an Observer the tensors of an executor on a card, as a Listener does for one of MXNet's own."""
 
-    def _wanted(self, origin: Origin) -> bool:
-        return any(observer.wants(origin.name) for observer in self._observers)
+    def __init__(self, observer: Observer, executor: CardExecutor, naming: Naming, lane: Hashable, lanes: int) -> None:
+        self.naming, self.lane, self.lanes = naming, lane, lanes
+        self._executor, self._recorder = executor, Recorder(observer, naming.shown, executor.card, lane, lanes)
+        executor.watchers.append(self._recorder)
 
-    def _keep(self, origin: Origin, tensor: torch.Tensor) -> None:
-        if self._wanted(origin):
-            self._forward.append((origin, tensor))
+    def close(self) -> None:
+        self._executor.watchers.remove(self._recorder)
+        self._recorder.observer = None
 
-    def _keep_inputs(self, node: Node) -> None:
-        shown = self._anatomy
-        for tensor, argument in zip(node.inputs, input_names(node), strict=False):
-            name, source = f"{node.name}_{argument}", shown.origins[shown.name(tensor)]
-            if name not in shown.origins and source.name in self._readable:
-                self._keep(Origin(name, source.kind, source.layer, source=source.name), self._readable[source.name])
+    def begin_forward(self) -> None:
+        """The Recorder tells the passes apart by itself, and its errors are raised at once."""
+
+    begin_backward = reraise = begin_forward

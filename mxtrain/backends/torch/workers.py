@@ -12,7 +12,7 @@ import mxnet as mx
 import torch
 import torch.distributed as dist
 
-from mxtrain.backends.torch.transfers import as_ndarray
+from mxtrain.backends.torch.arrays import as_ndarray, find
 from mxtrain.errors import InputError, MXTrainError, listed
 from mxtrain.runtime.threads import RENDEZVOUS, default_threads
 
@@ -37,7 +37,9 @@ class TorchTransport:
         self.size: int = dist.get_world_size()
 
     def sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
-        return as_ndarray(_all_reduce(torch.from_numpy(values.asnumpy())))
+        if on_card := find(values):
+            return as_ndarray(_all_reduce(on_card.memory.clone()), on_card.card)
+        return as_ndarray(_all_reduce(torch.from_numpy(values.asnumpy())), None).as_in_context(values.context)
 
 
 @functools.cache

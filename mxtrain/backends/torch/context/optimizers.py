@@ -12,6 +12,7 @@ import mxnet as mx
 import torch
 
 from mxtrain.backends.torch import update_kernels as kernels
+from mxtrain.backends.torch import updates
 from mxtrain.backends.torch.arrays import Array
 from mxtrain.runtime import gpus
 from mxtrain.runtime.gpus import OperatorError, wrap
@@ -155,4 +156,4 @@ def _update_together(original: Callable[..., None], updater: mx.optimizer.Update
 
 def install() -> None:
     wrap(mx.optimizer.Updater, "__call__", _update_together)
-    gpus.batched_updates = batched
+    gpus.update_together = updates.update

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import mxnet as mx
 import torch
@@ -21,6 +22,7 @@ from mxtrain.runtime.gpus import OperatorError
 
 NULL, WRITE, ADD = 0, 1, 3  # MXNet's codes for grad_req
 _is_recording, _is_training = _LIB["MXAutogradIsRecording"], _LIB["MXAutogradIsTraining"]
+Target: TypeAlias = Array | NDArray | Tensor  # Of a gradient
 
 
 class Record:
@@ -162,16 +164,18 @@ def differentiate(
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
-def deliver(rows: Iterable[tuple[Array | NDArray, int, Tensor | None]]) -> None:
+def deliver(rows: Iterable[tuple[Target, int, Tensor | None]]) -> None:
     """Write or add each gradient into its array, by its grad_req. None stands for zeros."""
     groups: dict[tuple[int, torch.dtype, torch.device], tuple[list[Tensor], list[Tensor]]] = {}
     for target, request, gradient in rows:
         if gradient is None and request == ADD:
             continue
-        if isinstance(target, NDArray) or target.host is not None:
-            _deliver_on_host(target if isinstance(target, NDArray) else target.host, request, gradient)
+        if isinstance(target, Array):
+            target = target.memory if target.host is None else target.host
+        if isinstance(target, NDArray):
+            _deliver_on_host(target, request, gradient)
             continue
-        memory = target.memory
+        memory = target
         if gradient is not None and (gradient.dtype != memory.dtype or gradient.device != memory.device):
             gradient = gradient.to(memory)
         kind = NULL if gradient is None else request
