@@ -27,7 +27,6 @@ import numpy as np
 from random_weights import random_session
 
 import mxtrain as mt
-from mxtrain.backends.torch.translation import check_operators
 from mxtrain.commands.convert import parse_inputs
 from mxtrain.exporters.deploy import prediction_graph
 from mxtrain.exporters.verify import Arrays, Predict, Verifier, made_up_batch
@@ -145,10 +144,6 @@ def compare(entry: Entry, context: str) -> tuple[str, str]:
     """A verdict and its grounds."""
     net, trained = mt.load_model(entry.symbol)
     graph = Graph.parse(net)
-    try:
-        check_operators(graph.nodes())
-    except mt.InputError as error:
-        return "untranslated", str(error)
     entry = entry._replace(inputs=entry.inputs or usual_inputs(net, trained))
     options = {"labels": entry.labels or None, "backend": "mxnet"}
     if trained is None:

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.gluon import Block, Parameter
 
 from mxtrain.errors import InputError
-from mxtrain.runtime.private import address
+from mxtrain.runtime.private import location
 
 
 def descendants(roots: Iterable[object]) -> list[Block]:
@@ -140,7 +140,7 @@ def holds(parameter: Parameter, array: mx.nd.NDArray) -> bool:
     if parameter._data is None or len(parameter._data) != 1:
         return False
     own = parameter._data[0]
-    return own is array or (own.ctx == array.ctx and own.stype == "default" and address(own) == address(array))
+    return own is array or (own.ctx == array.ctx and own.stype == "default" and location(own) == location(array))
 
 
 def copies_of(parameter: Parameter) -> list[mx.nd.NDArray]:

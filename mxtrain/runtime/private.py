@@ -17,6 +17,8 @@ import numpy as np
 from mxnet.base import _LIB, c_str_array, check_call
 from numpy.typing import DTypeLike
 
+from mxtrain.runtime import gpus
+
 # MXNet's element types, in the order of its codes for them.
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")]
 # The "default" backend fuses nothing. "NONE" does the same, but logs a line at each bind.
@@ -48,6 +50,12 @@ def address(array: mx.nd.NDArray) -> int:
     pointer = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
     return pointer.value or 0
+
+
+def location(array: mx.nd.NDArray) -> int:
+    """A number that tells whether two dense arrays start at the same memory, on any context."""
+    on_card = gpus.find(array)
+    return on_card.memory.data_ptr() if on_card else address(array)
 
 
 def shallow_copy(handle: ctypes.c_void_p) -> ctypes.c_void_p:

@@ -13,8 +13,7 @@ import mxnet as mx
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import _ndarray_cls
 
-from mxtrain.runtime import gpus
-from mxtrain.runtime.private import host_view, shallow_copy
+from mxtrain.runtime.private import location, shallow_copy
 
 Receiver = Callable[[str, mx.nd.NDArray], None]
 
@@ -131,9 +130,7 @@ def same_memory(first: mx.nd.NDArray, second: mx.nd.NDArray) -> bool:
     """Whether two arrays start at the same address. No value is read, so this holds on any device."""
     if first is second or first.stype != "default" or second.stype != "default":
         return first is second
-    if gpus.find(first) or gpus.find(second):
-        return len({(own := gpus.find(array)) and own.memory.data_ptr() for array in (first, second)}) == 1
-    return host_view(first).ctypes.data == host_view(second).ctypes.data
+    return location(first) == location(second)
 
 
 class _Monitors(list):

@@ -5,9 +5,28 @@ import numpy as np
 import torch
 
 import mxtrain as mt
-from mxtrain.backends.torch.translation import Translation, gradients
+from mxtrain.backends.torch.program import Translation
 from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.nodes import Graph
+
+
+def translate(graph, shapes):
+    """The graph as a function of tensors by name."""
+    translation = Translation(graph, shapes)
+
+    def run(tensors, training=False, watchers=()):
+        inputs = [tensors[name] for name in translation.inputs]
+        return translation(inputs, training=training, card=None, faults=[], watchers=watchers)
+
+    return run
+
+
+def gradients(outputs, sources):
+    """From the loss heads, and from ones at other outputs, as an executor's backward pass."""
+    ends = [tensor for tensor in outputs if tensor.requires_grad]
+    if not ends or not sources:
+        return [torch.zeros_like(source) for source in sources]
+    return torch.autograd.grad(ends, sources, [torch.ones_like(tensor) for tensor in ends], materialize_grads=True)
 
 
 def with_loss(case):
@@ -56,7 +75,7 @@ def on_mxnet(case):
 
 def run_on_torch(case, device="cpu"):
     net, values = with_loss(case)
-    translation = Translation(Graph.parse(net), {name: value.shape for name, value in values.items()})
+    translation = translate(Graph.parse(net), {name: value.shape for name, value in values.items()})
     tensors = {name: torch.tensor(value, device=device) for name, value in values.items()}
     sources = [tensors[name].requires_grad_() for name in case.learnable]
     with torch.no_grad():

@@ -236,7 +236,7 @@ class Contract:
         net, judge, (z, y) = nn.Dense(5), dense(), batch(7)
         generator, critic = self.session(net, loss=None, **options.get(split, {})), self.session(judge)
         with mx.autograd.record():
-            loss = CROSS_ENTROPY()(judge(net(mx.nd.array(z))), mx.nd.array(y)).mean()
+            loss = CROSS_ENTROPY()(judge(net(mx.nd.array(z, critic.context))), mx.nd.array(y, critic.context)).mean()
         loss.backward()
         expected = (net.weight.data() - 0.1 * net.weight.grad()).asnumpy()
         for rows in [slice(5), slice(5, 7)] if split == "accumulate" else [slice(7)]:

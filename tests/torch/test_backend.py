@@ -1,11 +1,7 @@
 """What is particular to a Session on the torch backend. The MXNet backend gives the expected values."""
 
 import copy
-import gc
 import json
-import logging
-import threading
-import weakref
 
 import mxnet as mx
 import nets
@@ -15,18 +11,23 @@ import torch
 from contract import CROSS_ENTROPY, arrays, normed, stack
 from mxnet.gluon import nn
 from nets import S, assert_close, batch, batches, mlp, values
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import mxtrain as mt
-from mxtrain.backends.torch import runner, transfers
-from mxtrain.graph.reduction import Term
-from mxtrain.runtime import cuda, lending, pytorch
-from mxtrain.session import splitting
+from mxtrain.backends.torch import results
+from mxtrain.backends.torch.arrays import device_of
+from mxtrain.runtime import contexts
+
+PLACE = {"context": "gpu"}
+also_on_a_cpu = pytest.mark.parametrize("place", ["gpu", "cpu"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def place(request, monkeypatch):
+    monkeypatch.setitem(PLACE, "context", getattr(request, "param", "gpu"))
 
 
 def on_torch(net=None, shape=(4, 5), **options):
-    return nets.session(net, shape, **{"backend": "torch", "precision": "float32", **options})
+    return nets.session(net, shape, **{"backend": "torch", "precision": "float32", **PLACE, **options})
 
 
 def on_mxnet(net=None, shape=(4, 5), **options):
@@ -78,20 +79,20 @@ class Halved(mt.SGD):
 
 
 @pytest.mark.parametrize(
-    ("make", "on_host"),
+    "make",
     [
-        (lambda: mx.optimizer.SGD(learning_rate=0.1, momentum=0.9, wd=0.1, clip_gradient=0.1), False),
-        (lambda: mx.optimizer.NAG(learning_rate=0.05, momentum=0.9, wd=0.1), False),
-        (lambda: mx.optimizer.Adam(epsilon=1e-3, wd=0.1, begin_num_update=5), False),
-        (lambda: mx.optimizer.AdaGrad(learning_rate=0.05, eps=1e-3), True),
-        (lambda: Halved(0.1, 0.9), True),
+        lambda: mx.optimizer.SGD(learning_rate=0.1, momentum=0.9, wd=0.1, clip_gradient=0.1),
+        lambda: mx.optimizer.NAG(learning_rate=0.05, momentum=0.9, wd=0.1),
+        lambda: mx.optimizer.Adam(epsilon=1e-3, wd=0.1, begin_num_update=5),
+        lambda: mx.optimizer.AdaGrad(learning_rate=0.05, eps=1e-3),
+        lambda: Halved(0.1, 0.9),
     ],
 )
-def test_other_optimizers_update_as_on_mxnet_and_the_slow_ones_warn_once(make, on_host, caplog):
+@also_on_a_cpu
+def test_other_optimizers_update_as_on_mxnet(make):
     ours, theirs = train_both(make, accumulate=2)
     assert_close(ours, theirs, 1e-4)
     assert_close(state_of(ours), state_of(theirs), 1e-4)
-    assert caplog.text.count("runs on the host") == on_host
 
 
 def test_float64_keeps_its_digits():
@@ -103,6 +104,7 @@ def test_float64_keeps_its_digits():
     assert_close(*sessions, 1e-12)
 
 
+@also_on_a_cpu
 def test_a_fixed_gamma_becomes_one_and_does_not_decay():
     net = S.SoftmaxOutput(S.BatchNorm(S.var("data"), fix_gamma=True, name="bn"), name="softmax")
     session = on_torch(net, optimizer=mt.SGD(0.1, wd=0.5), initializers={"bn_gamma": mx.init.Constant(0.3)})
@@ -110,6 +112,7 @@ def test_a_fixed_gamma_becomes_one_and_does_not_decay():
     assert session.params["bn_gamma"].asnumpy().tolist() == [1] * 5
 
 
+@also_on_a_cpu
 def test_float16_weights_have_masters():
     hidden = S.FullyConnected(S.var("data", dtype="float16"), num_hidden=1, no_bias=True, name="fc")
     session = on_torch(S.MakeLoss(S.cast(hidden, "float32")), (1, 1), optimizer=mt.SGD(1e-4), accumulate=2)
@@ -120,39 +123,10 @@ def test_float16_weights_have_masters():
     assert session.params["fc_weight"].asscalar() == np.float16(0.99)
 
 
-@pytest.fixture
-def copies(monkeypatch):
-    """The copies of parameters, gradients and optimizer state, in either direction."""
-    made = []
-    for owner, name in (transfers.DeviceCopy, "give_back"), (transfers.Mirror, "_borrow"):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, name=name, method=method: made.append(name) or method(*args))
-    return made
-
-
-@pytest.mark.parametrize("block", [False, True])
-def test_nothing_is_copied_until_somebody_looks(block, copies):
-    options = {"net": normed(0.5), "loss": CROSS_ENTROPY()} if block else {"net": mlp(norm=True)}
-    session = on_torch(optimizer=mx.optimizer.Adam(), accumulate=2, **options)
-    mt.Monitor(1000, check_finite=True).install(session)
-
-    def run():
-        mt.fit(session, batches(4), epochs=2, metrics=[mt.Accuracy()], validation=batches(2), progress=False)
-        session.predict(batch()[0])
-
-    run()
-    copies.clear()
-    run()
-    assert copies == []
-    next(iter(session.params.values())).asnumpy()
-    run()
-    assert copies == ["give_back", "_borrow"]
-
-
 WRITES = {
     "numpy": lambda array: array.__setitem__(slice(None), np.full(array.shape, 0.5)),
     "view": lambda array: [row.__setitem__(slice(None), 0.5) for row in array.reshape((-1, 1))],
-    "out": lambda array: mx.nd.full((3,), 0.5, out=array),
+    "out": lambda array: mx.nd.full((3,), 0.5, array.context, out=array),
     "copyto": lambda array: mx.nd.full((3,), 0.5).copyto(array),
     "ndarray": lambda array: array.__setitem__(slice(None), mx.nd.full((3,), 0.5)),
     "in place": lambda array: array.__imul__(0).__iadd__(0.5),
@@ -160,6 +134,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
+@also_on_a_cpu
 def test_arrays_that_the_user_keeps_stay_live(write):
     sessions = [side(optimizer=mt.SGD(0.1, 0.9)) for side in (on_torch, on_mxnet)]
     for session in sessions:
@@ -173,6 +148,7 @@ def test_arrays_that_the_user_keeps_stay_live(write):
     assert_close(*map(state_of, sessions))
 
 
+@also_on_a_cpu
 def test_every_way_of_reading_sees_the_last_step():
     ours, theirs = on_torch(), on_mxnet()
     weight, grad = ours.params["fc2_weight"], ours.grads["fc2_weight"]
@@ -188,46 +164,26 @@ def test_every_way_of_reading_sees_the_last_step():
         assert_close(
             {"w": read(weight), "g": read(grad)}, {"w": theirs.params["fc2_weight"], "g": theirs.grads["fc2_weight"]}
         )
+    row, before = weight[1], weight.asnumpy()
     ours.step(batch())
-    assert repr(weight).endswith("<NDArray 3x8 @cpu(0)>")
+    assert (row.asnumpy() == weight.asnumpy()[1]).all() and (row.asnumpy() != before[1]).any()
+    assert weight.context == ours.context == mx.Context(PLACE["context"])
 
 
-def test_a_thread_that_reads_sees_whole_steps():
-    session = on_torch(S.MakeLoss(S.broadcast_add(S.var("data"), S.var("w", shape=(1, 5)))), optimizer=mt.SGD(1.0))
-    session.params["w"] = np.zeros((1, 5))
-    weight, seen, done = session.params["w"], [], threading.Event()
-
-    def read():
-        while not done.wait(0.001):
-            seen.append(weight.asnumpy().ravel().tolist())
-
-    thread = threading.Thread(target=read, daemon=True)
-    thread.start()
-    for _ in range(200):
-        session.step(batch()[0])
-    done.set()
-    thread.join(30)
-    assert seen and all(len(set(row)) == 1 for row in seen) and seen == sorted(seen, reverse=True)
-    np.testing.assert_array_equal(weight.asnumpy(), np.full((1, 5), -200))
-
-
-@pytest.mark.parametrize("second", ["torch", "mxnet"])
-def test_two_sessions_share_a_block(second, copies):
+@pytest.mark.parametrize(("place", "second"), [("gpu", "torch"), ("cpu", "mxnet")], indirect=["place"])
+def test_two_sessions_share_a_block(second):
     ends, start = [], None
     for sides in ([on_mxnet] * 2, [on_torch, on_torch if second == "torch" else on_mxnet]):
         net = normed()
         sessions = [side(net, loss=CROSS_ENTROPY(), optimizer=mt.SGD(0.1, 0.9), params=start) for side in sides]
         start = start or arrays(net)
         for index, item in enumerate(batches(8)):
-            if index == 2:
-                copies.clear()
             sessions[index % 2].step(item)
-        assert second == "mxnet" or copies == []
         ends.append(arrays(net))
     assert_close(*ends)
 
 
-def test_a_block_stays_live_when_grad_req_changes(copies):
+def test_a_block_stays_live_when_grad_req_changes():
     ends, start = [], None
     for side in on_mxnet, on_torch:
         net = normed()
@@ -236,89 +192,28 @@ def test_a_block_stays_live_when_grad_req_changes(copies):
         for request in "write", "null", "write":
             net[4].weight.grad_req = request
             session.step(batch())
-            copies.clear()
             session.step(batch(seed=1))
-            assert copies == []
-        found = {"grad": net[4].weight.grad().asnumpy(), "output": net(mx.nd.array(batch()[0])).asnumpy()}
+        found = {
+            "grad": net[4].weight.grad().asnumpy(),
+            "output": net(mx.nd.array(batch()[0], session.context)).asnumpy(),
+        }
         with mx.autograd.record():
-            net(mx.nd.array(batch()[0])).backward()
+            net(mx.nd.array(batch()[0], session.context)).backward()
         ends.append(arrays(net) | found | {"by autograd": net[4].weight.grad().asnumpy()})
     assert_close(*ends)
 
 
-def test_a_block_outlives_its_session_and_a_dropped_session_frees_its_tensors():
-    net = normed()
-    session = on_torch(net, loss=CROSS_ENTROPY())
-    session.step(batch())
-    expected, twin = session.predict(batch()[0])[0], weakref.ref(lending.borrower_of(net[4].weight.data()))
-    del session
-    np.testing.assert_allclose(net(mx.nd.array(batch()[0])).asnumpy(), expected, atol=1e-5)
-    assert twin() is None
-
-    session = on_torch()
-    session.step(batch())
-    twin = weakref.ref(lending.borrower_of(session.params["fc1_weight"]))
-    del session
-    gc.collect()
-    assert twin() is None
-
-
 def test_large_outputs_stay_on_the_device_until_they_are_used(monkeypatch):
-    monkeypatch.setattr(transfers, "_LARGE", 4)
+    monkeypatch.setattr(results, "COPIED_FROM_TORCH", 4)
     net = S.Group([mlp(), S.BlockGrad(S.var("fc2_weight", shape=(3, 8)))])
     ours, theirs = on_torch(net), on_mxnet(net)
     found, expected = ([session.step(item) for item in batches(2)][0] for session in (ours, theirs))
-    assert lending.borrower_of(found._values["output", 0])
+    assert found._values["output", 0].context == mx.gpu()
     assert_close(dict(enumerate(found.outputs)), dict(enumerate(expected.outputs)))
     scores = [mt.Accuracy(), mt.Accuracy()]
     ours.step(batch(), metrics=scores[0])
     theirs.step(batch(), metrics=scores[1])
     assert scores[0].get() == scores[1].get()
-
-
-class HostTensors(TorchDispatchMode):
-    """Collects the operators that take or return an array on the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.operators = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        tensors = [leaf for leaf in tree_leaves([args, kwargs, result]) if isinstance(leaf, torch.Tensor)]
-        if any(tensor.device.type == "cpu" and tensor.ndim for tensor in tensors):
-            self.operators.add(operator.overloadpacket.__name__)
-        return result
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_on_the_meta_device_nothing_is_left_on_the_host(name, monkeypatch):
-    """A meta tensor has no values, so any read but the one download of a step would raise."""
-    waits = []
-
-    class Download:
-        def __init__(self, tensors, device, defer_large):
-            assert all(tensor.is_meta for tensor in tensors.values())
-            self.zeros = {slot: np.zeros(tensor.shape, "float32") for slot, tensor in tensors.items()}
-
-        def wait(self):
-            waits.append(self)
-            return self.zeros
-
-    monkeypatch.setattr(runner, "device_of", lambda context: torch.device("meta"))
-    monkeypatch.setattr(runner, "Download", Download)
-    # The trial that shows a loss to be a mean, before the first split step, takes values.
-    monkeypatch.setattr(splitting.Splitter, "_verdicts", lambda *_, **__: [splitting._Verdict(Term("softmax"))])
-    optimizer = OPTIMIZERS[name](clip_gradient=1, clip_global_norm=1)
-    session = on_torch(nets.convnet(norm=True), (4, 1, 12, 12), optimizer=optimizer, accumulate=2, context="cpu")
-    images, labels = batch(shape=(1, 12, 12))
-    for _ in range(2):
-        session.step((images, labels))
-    with HostTensors() as found:
-        session.step((images, labels), metrics=mt.Accuracy())
-        session.step((mx.nd.array(images), np.ma.masked_equal(labels, 0)))
-    assert found.operators <= {"empty", "detach", "_to_copy"}  # Those of an upload
-    assert (len(waits), session.updates) == (4, 2)
 
 
 def test_the_users_generator_and_modes_are_left_alone():
@@ -332,13 +227,16 @@ def test_the_users_generator_and_modes_are_left_alone():
 
 
 @pytest.mark.parametrize(("precision", "expected"), [(None, "tf32"), ("float32", "ieee")])
-def test_float32_turns_tf32_off_for_the_pass(precision, expected, monkeypatch):
+@pytest.mark.parametrize("kind", [torch.backends.cudnn.conv, torch.backends.cuda.matmul])
+def test_float32_turns_tf32_off_for_the_pass(kind, precision, expected, monkeypatch):
     from mxtrain.backends.torch.registry import REGISTERED
 
-    seen = []
-    monkeypatch.setitem(REGISTERED, "tanh", lambda x: seen.append(torch.backends.cudnn.conv.fp32_precision) or x)
+    seen, before = [], kind.fp32_precision
+    kind.fp32_precision = "tf32"
+    monkeypatch.setitem(REGISTERED, "tanh", lambda x: seen.append(kind.fp32_precision) or x)
     on_torch(S.tanh(S.var("data")), optimizer=None, precision=precision).predict(batch()[0])
-    assert (seen, torch.backends.cudnn.conv.fp32_precision) == ([expected], "tf32")
+    after, kind.fp32_precision = kind.fp32_precision, before
+    assert (seen, after) == ([expected], "tf32")
 
 
 def test_bfloat16_is_close_to_float32_and_keeps_float32_arrays():
@@ -378,6 +276,7 @@ def branched():
 
 @pytest.mark.parametrize("monitor_all", [False, True])
 @pytest.mark.parametrize("kind", ["branched", "convnet", "block"])
+@also_on_a_cpu
 def test_the_monitor_gives_mxnets_records(kind, monitor_all):
     shape, found = (1, 12, 12) if kind == "convnet" else (5,), []
     net = {"branched": branched, "convnet": nets.convnet, "block": normed}[kind]()
@@ -425,19 +324,21 @@ class Plain(nn.Block):
         return self.out(x)
 
 
-def untranslatable():
-    return S.MakeLoss(S.khatri_rao(S.var("data"), S.linalg.maketrian(S.var("w", shape=(15,)))))
+def test_check_finite_sees_an_infinite_gradient_that_a_relu_would_stop():
+    net = S.MakeLoss(S.sqrt(S.relu(S.FullyConnected(S.var("data"), num_hidden=2, name="fc"))))
+    session = on_torch(net, initializers={"fc_weight": mx.init.One()})
+    mt.Monitor(100, check_finite=True).install(session)
+    with pytest.raises(mt.NonFiniteError, match="relu"):
+        session.step(np.full((4, 5), -1))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda: {"net": untranslatable()}, "maketrian.*khatri_rao.*register_torch_operator"),
-        (lambda: {"net": Plain(), "loss": CROSS_ENTROPY()}, "Plain can't be traced.*backend=.mxnet"),
-        (lambda: {"net": stack(nn.Embedding(9, 3, sparse_grad=True)), "loss": mx.gluon.loss.L2Loss()}, "sparse_grad="),
-        (lambda: {"context": ["cpu:0", "cpu:1"]}, "one context.*mxtrain launch -n 2"),
+        (lambda: {"net": Plain(), "loss": CROSS_ENTROPY(), "context": "cpu"}, "Plain can't be traced.*backend=.mxnet"),
         (lambda: {"kvstore": "dist_sync"}, "needs a launcher"),
         (lambda: {"context": "gpu:99"}, "gpu:99 can't be used"),
+        (lambda: {"backend": "mxnet"}, "gpu:0 can't be used with backend=.mxnet"),
     ],
 )
 def test_what_the_backend_cannot_run_is_refused_with_the_remedy(options, message):
@@ -445,20 +346,97 @@ def test_what_the_backend_cannot_run_is_refused_with_the_remedy(options, message
         on_torch(**options())
 
 
-@pytest.fixture
-def hopper(monkeypatch):
-    """A card that MXNet can't use and PyTorch can. The CPU does its work."""
-    monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((cuda.Card("H100", (9, 0)),)))
-    monkeypatch.setattr(pytorch, "obstacle", lambda index: None)
-    monkeypatch.setattr(runner, "device_of", lambda context: torch.device("cpu"))
+@also_on_a_cpu
+def test_an_operator_without_a_translation_trains():
+    net = S.MakeLoss(S.dot(S.var("data"), S.linalg.maketrian(S.var("w", shape=(15,)))).square().sum())
+    sessions = [
+        side(net, default_initializer=mx.init.Uniform(), optimizer=mt.SGD(1e-3)) for side in (on_torch, on_mxnet)
+    ]
+    for session in sessions:
+        session.step(batch()[0])
+    assert_close(*sessions)
 
 
-@pytest.mark.parametrize("context", ["gpu", "auto", mx.gpu(0)])
-def test_pytorch_stands_in_on_a_card_that_mxnet_cannot_use(context, hopper, caplog, tmp_path):
-    caplog.set_level(logging.INFO, "mxtrain")
+@pytest.mark.parametrize("block", [False, True])
+@also_on_a_cpu
+def test_sparse_gradients_leave_the_other_rows_and_their_momenta_alone(block):
+    rows = S.Embedding(S.var("data"), input_dim=9, output_dim=3, sparse_grad=True, name="table")
+    ends, start = [], None
+    for side in on_mxnet, on_torch:
+        net = stack(nn.Embedding(9, 3, sparse_grad=True, prefix="table_")) if block else S.SoftmaxOutput(rows)
+        loss = {"loss": CROSS_ENTROPY()} if block else {}
+        session = side(net, (2,), optimizer=mx.optimizer.SGD(momentum=0.9, wd=0.1), params=start, **loss)
+        start = start or values(session)
+        for ids in [0, 1], [2, 3], [0, 3]:
+            session.step((np.array(ids), np.array([0, 2])))
+        ends.append(values(session))
+    assert_close(*ends)
+    assert (ends[1]["table_weight"][4:] == start["table_weight"][4:]).all()
+
+
+@also_on_a_cpu
+def test_a_sparse_batch_and_a_sparse_weight():
+    weight = S.var("w", shape=(5, 3), stype="row_sparse")
+    net = S.SoftmaxOutput(S.sparse.dot(S.var("data", stype="csr"), weight), name="softmax")
+    sessions = [side(net, params={"w": np.eye(5, 3)}, accumulate=2) for side in (on_torch, on_mxnet)]
+    for session in sessions:
+        for x, y in batches(4):
+            session.step((mx.nd.array(x * (x > 0)).tostype("csr"), y))
+    assert_close(*sessions)
+
+
+def test_a_float16_block_trains():
+    net, twin = stack(nn.Dense(8, activation="tanh"), nn.Dense(3)), stack(nn.Dense(8, activation="tanh"), nn.Dense(3))
+    net.cast("float16")
+    half = mt.Session(
+        net, {"data": mt.Spec((4, 5), "float16")}, loss=CROSS_ENTROPY(), optimizer=mt.SGD(0.1), context="gpu"
+    )
+    whole = on_mxnet(twin, loss=CROSS_ENTROPY(), params=arrays(net))
+    for item in batches(4):
+        assert half.step(item).loss == pytest.approx(whole.step(item).loss, abs=5e-3)
+    assert net[0].weight.data().dtype == np.float16
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_block_that_is_not_traced_runs_on_the_card(precision):
+    net = Plain()
+    session = on_torch(net, loss=CROSS_ENTROPY(), precision=precision)
+    twin = on_mxnet(Plain(), loss=CROSS_ENTROPY(), params=arrays(net))
+    differences = [abs(session.step(item).loss - twin.step(item).loss) for item in batches(3)]
+    assert not session.traced and net.out.weight.data().context == mx.gpu()
+    assert 1e-5 < max(differences) < 0.02 if precision == "bfloat16" else max(differences) < 1e-5
+
+
+def test_each_card_draws_its_own_dropout(two_gpus):
+    session = on_torch(mlp(dropout=0.5), (8, 5), context=two_gpus)
+    dropped = session.step(batch(8), fetch="drop").fetched["drop"] == 0
+    assert (dropped[:4] != dropped[4:]).any()
+
+
+def test_a_batch_may_be_made_of_tensors(gpu):
+    device, sessions = device_of(0), [on_torch(), on_mxnet()]
+    for x, y in batches(3):
+        sessions[0].step((torch.tensor(x, device=device, requires_grad=True), torch.tensor(y, device=device).long()))
+        sessions[1].step((x, y))
+    assert_close(*sessions)
+
+
+def test_an_index_out_of_range_is_an_error_after_which_training_goes_on():
+    table = S.var("table", shape=(3, 3))
+    net = S.SoftmaxOutput(S.take(table, S.var("data").square(), mode="raise"), name="softmax")
+    session = on_torch(net, (2,), default_initializer=mx.init.Uniform())
+    before = values(session)
+    with pytest.raises(mt.MXTrainError, match="out of bounds"):
+        session.step((np.array([0, 2]), np.zeros(2)))
+    assert_close(session, before, 0)
+    assert session.step((np.array([0, 1]), np.zeros(2))).loss > 0
+
+
+@pytest.mark.parametrize("context", ["gpu", "auto"])
+def test_a_session_moves_between_a_card_and_the_cpu(context, tmp_path):
+    contexts._automatic.cache_clear()
     session, twin = (nets.session(optimizer=mt.SGD(0.1, 0.9), context=where) for where in (context, "cpu"))
-    assert caplog.messages == ["MXNet can't use gpu(0), so PyTorch computes on it."]
-    assert (session.backend, session.context, session.contexts) == ("torch", mx.cpu(), [mx.gpu()])
+    assert (session.backend, session.context, session.contexts) == ("torch", mx.gpu(), [mx.gpu()])
     for each in session, twin:
         options = {"metrics": [mx.metric.Accuracy()], "monitor": mt.Monitor(1), "progress": False}
         mt.fit(each, batches(2), epochs=1, checkpoints=mt.Checkpoints(tmp_path / each.backend, every=1), **options)
@@ -466,12 +444,28 @@ def test_pytorch_stands_in_on_a_card_that_mxnet_cannot_use(context, hopper, capl
         assert session.to(where).backend == backend
         for each in session, twin:
             each.step(batch())
-    assert_close(session, twin)
+    assert_close(session, twin, 1e-4)
 
 
-def test_a_net_that_pytorch_cannot_run_takes_the_cpu_only_under_auto(hopper, caplog):
-    session = nets.session(Plain(), loss=CROSS_ENTROPY(), context="auto")
-    assert (session.backend, session.contexts) == ("mxnet", [mx.cpu()]) and "passes over gpu(0)" in caplog.text
-    with pytest.raises(mt.InputError, match="not traced.*context 'cpu'"):
-        session.to("gpu")
-    assert session.step(batch()).rows == 4
+@pytest.mark.parametrize("monitor_all", [False, True])
+def test_a_loop_on_an_executor_gives_the_cpus_weights_scores_and_records(monitor_all):
+    ends, records, scores = [], [], []
+    for context in "cpu", "gpu":
+        executor = mt.bind(branched(), {"data": (4, 5)}, context=context, params=ends[0][0] if ends else None)
+        start, updater, loss = (
+            values(executor.arg_dict | executor.aux_dict),
+            mt.Updater(mt.SGD(0.1, 0.9)),
+            mt.CrossEntropy(),
+        )
+        monitor = mt.Monitor(2, monitor_all=monitor_all).install(executor)
+        for x, y in batches(3):
+            with monitor:
+                [output] = executor.forward(True, data=x, softmax_label=y)
+                executor.backward()
+                updater.update(executor.arg_dict, executor.grad_dict, batch_size=4)
+            loss.update(y, output)
+        ends.append((start, values(executor.arg_dict)))
+        records.append({r.name: r.value for r in monitor.records if "fc1_bias" not in r.name})
+        scores.append(loss.get()[1])
+    assert_close(ends[1][1], ends[0][1], 1e-4)
+    assert records[1] == pytest.approx(records[0], rel=1e-3, abs=1e-6) and scores[1] == pytest.approx(scores[0], 1e-4)

@@ -14,10 +14,17 @@ import mxtrain as mt
 BORROWED = {
     "graph/test_objective.py": [],
     "graph/test_indices.py": [],
-    "session/test_session.py": ["test_a_tiny_step_gives_the_threads_back_even_if_it_fails"],
+    "session/test_session.py": [
+        "test_a_tiny_step_gives_the_threads_back_even_if_it_fails",
+        "test_to_moves_parameters_and_optimizer_state",
+    ],
     "session/test_shapes_and_devices.py": ["test_executors_are_reused_and_their_number_is_bounded"],
     "session/test_fixed_batch.py": ["test_the_monitor_sees_the_real_rows"],
-    "session/test_layers_and_states.py": ["test_an_error_in_a_pass_names_its_layer_and_the_session_goes_on"],
+    "session/test_layers_and_states.py": [
+        "test_an_error_in_a_pass_names_its_layer_and_the_session_goes_on",
+        "test_what_mxnet_refuses_is_an_error_of_ours_that_names_the_layer",
+        "test_a_custom_operator_that_calls_a_session_gets_an_error_and_does_not_hang",
+    ],
     "training/test_loop.py": ["test_a_profile_holds_one_step"],
 }
 

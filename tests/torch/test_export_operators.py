@@ -7,16 +7,16 @@ from both_backends import assert_close, on_mxnet, with_loss
 from torch_cases import all_cases
 
 import mxtrain as mt
-from mxtrain.backends.torch.operators import host
 from mxtrain.exporters.torch.module import new_module, predictor
 from mxtrain.exporters.torch.source import Parameters, Source
+from mxtrain.exporters.torch.table import ON_HOST
 from mxtrain.exporters.tracing import Trace
 from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.nodes import Graph
 
 FAMILIES = defaultdict(list)
 for case in all_cases():
-    if not {node.op for node in Graph.parse(case.symbol).nodes()} & (host.OPERATORS | LABELLED | MAKE_LOSS):
+    if not {node.op for node in Graph.parse(case.symbol).nodes()} & (ON_HOST | LABELLED | MAKE_LOSS):
         FAMILIES[case.name.split()[0]].append(case)
 
 

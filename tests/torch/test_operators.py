@@ -7,7 +7,8 @@ import torch
 from both_backends import assert_close, on_mxnet, on_torch, run_on_torch
 from torch_cases import all_cases
 
-from mxtrain.backends.torch.operators import OPERATORS, host
+from mxtrain.backends.torch.operators import OPERATORS
+from mxtrain.exporters.torch.table import ON_HOST
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import Graph, Node
 
@@ -35,8 +36,9 @@ def test_every_operator_has_a_case():
     covered = set().union(*map(operators, CASES))
     # These are in test_translation.py.
     samplers = {name for name in OPERATORS if always_random(Node(name, ""))}
-    elsewhere = samplers | {"Custom", "_contrib_SparseEmbedding", "_square_sum"}
-    assert {*OPERATORS, *host.OPERATORS} - covered == elsewhere
+    elsewhere = samplers | {"_contrib_SparseEmbedding", "_square_sum"}
+    numpy = {name for name in OPERATORS if name.startswith("_np")}  # In context/test_numpy.py
+    assert set(OPERATORS) - covered - numpy == elsewhere - numpy
 
 
 @families()
@@ -47,7 +49,7 @@ def test_values_gradients_and_running_statistics_are_mxnets(cases):
             assert_close(found[name], expected, f"{name} of {case.name}", tolerance(case))
 
 
-@families(without=host.OPERATORS | {"CTCLoss"})  # PyTorch has no CTC loss for the meta device.
+@families(without=ON_HOST | {"CTCLoss"})  # PyTorch has no CTC loss for the meta device.
 def test_on_the_meta_device(cases):
     for case in cases:
         expected = {name: (tensor.shape, tensor.dtype, True) for name, tensor in run_on_torch(case).items()}

@@ -1,25 +1,30 @@
-"""The Translation itself: refusals, errors, watching, memory, CustomOps and registered operators."""
+"""The Translation itself: errors, watching, memory, CustomOps and registered operators."""
 
+import types
 import weakref
 
 import mxnet as mx
 import numpy as np
 import pytest
 import torch
+from both_backends import gradients, translate
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxtrain as mt
-from mxtrain.backends.torch import registry
-from mxtrain.backends.torch.translation import Translation, gradients
+from mxtrain.backends.torch import calls, registry
 from mxtrain.graph.nodes import Graph, op, variable
 
 X = mx.sym.var("x")
 
 
 def translated(symbol, **shapes):
-    return Translation(Graph.parse(symbol), shapes)
+    return translate(Graph.parse(symbol), shapes)
+
+
+def watching(after):
+    return types.SimpleNamespace(before=lambda node, inputs: None, after=after)
 
 
 def ones_for(symbol, device="cpu", **shapes):
@@ -41,30 +46,23 @@ def test_importing_mxtrain_does_not_import_torch(python):
     assert python("-c", code).stdout.strip() == "False"
 
 
-def test_every_operator_without_a_translation_is_named_at_once():
-    net = mx.sym.contrib.fft(mx.sym.Correlation(X, X, name="first") + mx.sym.Correlation(X, X), name="second")
-    with pytest.raises(mt.InputError, match=r"Correlation \(layer 'first'\), _contrib_fft \(layer 'second'\)\."):
-        translated(net)
-
-
 def test_the_gluon_zoo_has_no_operator_without_a_translation():
     names = ("alexnet", "densenet121", "inceptionv3", "mobilenet0.25", "mobilenetv2_0.25", "resnet18_v2", "vgg11_bn")
     for name in (*names, "squeezenet1.1"):
-        assert not translated(mx.gluon.model_zoo.vision.get_model(name)(X)).synchronises
+        nodes = Graph.parse(mx.gluon.model_zoo.vision.get_model(name)(X)).nodes()
+        assert all(node.is_variable or calls.function_of(node) for node in nodes)
 
 
 def test_an_error_names_the_layer_and_its_inputs():
     net = translated(mx.sym.FullyConnected(X, num_hidden=2, no_bias=True, name="fc"))
     with pytest.raises(mt.InputError, match=r"Layer 'fc' \(FullyConnected\).*\(4, 3\) float32, \(2, 5\) float32"):
         net({"x": torch.ones(4, 3), "fc_weight": torch.ones(2, 5)})
-    with pytest.raises(mt.InputError, match="needs fc_weight"):
-        net({"x": torch.ones(4, 3)})
 
 
 def test_options_in_old_spellings():
     pooled = op("Pooling", variable("x"), kernel="(2L, 2L)", stride="[2,2]", pad=" (0, 0)", global_pool="false")
     graph = Graph([op("clip", op("tile", pooled, reps="2"), a_min="-inf", a_max="7.0")])
-    [output] = Translation(graph, {})({"x": torch.arange(16.0).reshape(1, 1, 4, 4)})
+    [output] = translate(graph, {})({"x": torch.arange(16.0).reshape(1, 1, 4, 4)})
     assert output.tolist() == [[[[5, 7, 5, 7], [7, 7, 7, 7]]]]
 
 
@@ -78,7 +76,7 @@ def test_a_watcher_sees_each_node_and_the_gradient_of_its_own_output():
         seen[node.name] = [output.tolist() for output in outputs]
         outputs[0].register_hook(lambda grad: grads.update({node.name: grad.tolist()}))
 
-    [found] = gradients(translated(net)({"x": x}, True, watch), [x])
+    [found] = gradients(translated(net)({"x": x}, True, [watching(watch)]), [x])
     assert (seen["copy"], seen["halves"], len(seen)) == ([[2, 4]], [[2], [4]], 6)
     assert (grads["copy"], found.tolist()) == ([3, 0], [8, 2])
 
@@ -92,13 +90,13 @@ def test_tensors_are_freed_after_their_last_use():
         made.append(weakref.ref(outputs[0]))
         alive.append(sum(reference() is not None for reference in made))
 
-    translated(net)({"x": torch.ones(3)}, watch=watch)
+    translated(net)({"x": torch.ones(3)}, watchers=[watching(watch)])
     assert max(alive) == 2
 
 
 def test_a_step_makes_no_tensor_on_the_host():
     class Devices(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        def __torch_dispatch__(self, function, kinds, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
             found.update(item.device.type for item in (*arguments, result) if isinstance(item, torch.Tensor))
             return result
@@ -110,7 +108,7 @@ def test_a_step_makes_no_tensor_on_the_host():
     translation = translated(net)
     with Devices():
         gradients(translation(variables, training=True), sources)
-    assert found == {"meta"} and not translation.synchronises
+    assert found == {"meta"}
 
 
 def test_a_head_ignores_the_gradient_from_above_unless_it_has_out_grad():
@@ -153,7 +151,7 @@ def test_a_step_sets_a_fixed_gamma_to_one(backend):
 
 def test_operators_for_sparse_arrays_take_dense_ones():
     rows = op("_contrib_SparseEmbedding", variable("x"), variable("w"), input_dim=3, output_dim=2)
-    translation = Translation(Graph([op("_square_sum", rows, axis=1, keepdims=True)]), {})
+    translation = translate(Graph([op("_square_sum", rows, axis=1, keepdims=True)]), {})
     weight = torch.arange(6.0).reshape(3, 2).requires_grad_()
     outputs = translation({"x": torch.tensor([2.0, 1.0, 2.0]), "w": weight})
     assert outputs[0].tolist() == [[41], [13], [41]]
@@ -215,7 +213,7 @@ def test_full_pooling_keeps_every_window_that_mxnet_does(kernel, stride, pad, si
 @given(st.tuples(*[st.none() | st.integers(-6, 5)] * 2), st.sampled_from([None, 2, -1, -2]))
 def test_slices_follow_numpy(bounds, step):
     graph = Graph([op("slice", variable("x"), begin=bounds[:1], end=bounds[1:], step=(step,))])
-    assert Translation(graph, {})({"x": torch.arange(6)})[0].tolist() == list(range(6))[slice(*bounds, step)]
+    assert translate(graph, {})({"x": torch.arange(6)})[0].tolist() == list(range(6))[slice(*bounds, step)]
 
 
 class Scale(mx.operator.CustomOp):
@@ -252,7 +250,6 @@ class ScaleProperties(mx.operator.CustomOpProp):
 def test_a_custom_op_runs_on_the_host_with_its_own_backward_and_states():
     net = mx.sym.Custom(X, factor=3, op_type="translation_scale", name="own")
     translation, count = translated(mx.sym.MakeLoss(net * 2)), torch.zeros(1)
-    assert translation.synchronises
     for _ in range(2):  # Two passes are open at once, and each backward pass gets its own forward's values.
         inputs = [torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([5.0, 7.0], requires_grad=True)]
         passes = [translation({"x": x, "own_count": count}, training=True) for x in inputs]

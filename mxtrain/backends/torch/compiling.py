@@ -41,8 +41,8 @@ class CompiledPass:
         plan, faults = self._plan, Faults()
         with precision.for_forward(self._precision, self._device):
             results, leaves = plan.forward([*params, *fed], faults)
-        found = plan.backward(results, leaves) if leaves else []
-        found = [torch.zeros_like(leaf) if own is None else own for own, leaf in zip(found, leaves, strict=True)]
+        pairs = zip(plan.backward(results, leaves), leaves, strict=True)
+        found = [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in pairs]
         for target, gradient in zip(grads, found, strict=False):
             target.copy_(gradient)
         self._messages = [message for _, message in faults]

@@ -16,6 +16,7 @@ from mxtrain.backends.torch.host import attached, differentiated
 from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.graph.nodes import Node
 from mxtrain.runtime import private
+from mxtrain.runtime.gpus import OperatorError
 
 
 class _Lease:
@@ -33,7 +34,8 @@ class CustomLayer:
 
     def __init__(self, node: Node) -> None:
         options = {key: text for key, text in node.options.items() if key != "op_type" and not key.startswith("__")}
-        self._prop = private.custom_operator_class(node.options["op_type"])(**options)
+        self._kind = node.options["op_type"]
+        self._prop = private.custom_operator_class(self._kind)(**options)
         self._arguments = len(self._prop.list_arguments())
         self._idle: dict[Hashable, mx.operator.CustomOp] = {}
 
@@ -76,10 +78,13 @@ class CustomLayer:
             grads = [as_given(torch.zeros_like(tensor_of(array))) for array in data]
             requests = ["write" if is_needed else "null" for is_needed in needed]
             heads = [as_given(gradient.clone()) for gradient in above]
-            with context, mx.autograd.pause(True):
-                lease.operator.backward(
-                    req=requests, out_grad=heads, in_data=data, out_data=outputs, in_grad=grads, aux=states
-                )
+            try:
+                with context, mx.autograd.pause(True):
+                    lease.operator.backward(
+                        req=requests, out_grad=heads, in_data=data, out_data=outputs, in_grad=grads, aux=states
+                    )
+            except Exception as error:
+                raise OperatorError(f"The CustomOp {self._kind!r} failed in the backward pass: {error}") from error
             write_states()
             found = [tensor_of(grad) if is_needed else None for grad, is_needed in zip(grads, needed)]
             return found + [None] * len(states)

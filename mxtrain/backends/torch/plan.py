@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -102,8 +103,8 @@ class TorchPlan:
             return upload(array, self._device)
         if (own := find(array)) and own.host is None:
             return own.memory.to(self._device)
-        array = own.host if own else array.as_in_context(mx.cpu())
-        return from_host(array if keep_sparse or array.stype == "default" else array.tostype("default"), self._device)
+        host: Any = own.host if own else array.as_in_context(mx.cpu())
+        return from_host(host if keep_sparse or host.stype == "default" else host.tostype("default"), self._device)
 
     def forward(
         self, tensors: Sequence[Tensor], faults: Faults, watchers: Sequence[Watcher] = ()

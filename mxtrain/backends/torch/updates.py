@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from mxnet.ndarray import NDArray
@@ -28,9 +29,9 @@ def _apply(
     optimizer: Optimizer, weights: Tensors, grads: Tensors, state: Mapping[str, Tensors], step: ParameterStep
 ) -> None:
     _, count, lr, wd, rescale = step
-    common = {"rescale_grad": rescale, "clip_gradient": optimizer.clip_gradient or -1.0}
+    common: dict[str, Any] = {"rescale_grad": rescale, "clip_gradient": optimizer.clip_gradient or -1.0}
     if isinstance(optimizer, SGD):
-        kernel = kernels.nag if optimizer.nesterov and state else kernels.sgd
+        kernel = kernels.nag if optimizer.nesterov and "momentum" in state else kernels.sgd
         kernel(weights, grads, state.get("momentum", ()), lr=lr, wd=wd, momentum=optimizer.momentum, **common)
     elif isinstance(optimizer, Adam):
         factor, epsilon = optimizer.corrections(count)
@@ -40,16 +41,16 @@ def _apply(
         options = {"beta1": optimizer.beta1, "beta2": optimizer.beta2, "epsilon": epsilon}
         kernels.adam(weights, grads, state["mean"], state["variance"], lr=lr * factor, wd=wd, **options, **common)
     elif isinstance(optimizer, RMSProp):
-        states = [state[key] for key in ("square", "mean", "momentum") if key in state]
+        states = state["square"], state.get("mean", ()), state.get("momentum", ())
         options = {"gamma1": optimizer.gamma1, "gamma2": optimizer.gamma2, "epsilon": optimizer.epsilon}
         kernels.rmsprop(weights, grads, *states, lr=lr, wd=wd, **options, **common)
 
 
 def _apply_to_masters(
-    optimizer: Optimizer, weights: Tensors, grads: Tensors, state: dict[str, Tensors], step: ParameterStep
+    optimizer: Optimizer, weights: Tensors, grads: Tensors, state: Mapping[str, Tensors], step: ParameterStep
 ) -> None:
     """Update float16 weights through their float32 copies. A weight that was set from outside overrides its copy."""
-    masters = state.pop("master")
+    masters = state["master"]
     for master, weight in zip(masters, weights, strict=True):
         torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
     _apply(optimizer, masters, [at_least_float32(grad) for grad in grads], state, step)

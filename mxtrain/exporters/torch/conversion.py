@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import attrs
 from torch import nn
 
-from mxtrain.backends.torch.translation import check_operators
 from mxtrain.errors import InputError
 from mxtrain.exporters.deploy import mark_relus_that_absorb_nan, parameters_in, prediction_graph
 from mxtrain.exporters.sizes import Sizes, batch_axis, shapes_of
 from mxtrain.exporters.torch.module import new_module, predictor, training_predictor
 from mxtrain.exporters.torch.source import Parameters, Source
+from mxtrain.exporters.torch.table import check_operators
 from mxtrain.exporters.tracing import PREDICTING, NoGraphError, Trace, trace_prediction, trace_training
 from mxtrain.exporters.verify import Arrays, Predict, Verifier, read_request, require_checkable, require_true_trace
 from mxtrain.graph.kinds import BATCH_NORMS, freeze_statistics, is_random

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -13,15 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from mxtrain.backends.torch import bounds
 from mxtrain.backends.torch.operators import OPERATORS
+from mxtrain.backends.torch.program import Translation
 from mxtrain.backends.torch.registry import REGISTERED
-from mxtrain.backends.torch.translation import Translation
 from mxtrain.errors import InputError
 from mxtrain.exporters.torch.forms import Form, View
 from mxtrain.exporters.torch.text import identifier, literal, slot
 from mxtrain.graph.nodes import Graph, Node, Tensor, variable
 
 _TUPLES = ("SliceChannel", "_split_v2", "amp_multicast")  # Their functions return a tuple of even one output.
+# A module in memory lets MXNet compute these: Python of the user's, and detectors' sequential matching.
+ON_HOST = frozenset(
+    {"Custom", "_contrib_DeformablePSROIPooling"}
+    | {"_contrib_MultiBoxTarget", "_contrib_Proposal", "_contrib_MultiProposal", "_contrib_bipartite_matching"}
+)
 _SETTINGS = {"training": "self.training", "device": "$device"}
 _MOST_CALLS = 4  # In an expression that is still easier to read than a helper's name
 _SYMBOLS: Mapping[object, str] = {
@@ -133,6 +139,19 @@ def registered(node: Node) -> Callable[..., object] | None:
     return REGISTERED.get(node.option("op_type") if node.op == "Custom" else node.op)
 
 
+def check_operators(nodes: Iterable[Node]) -> None:
+    """Refuse nodes that have no translation, and name all their operators."""
+    layers: dict[str, str] = {}
+    for node in nodes:
+        if not (node.is_variable or node.op in OPERATORS or node.op in ON_HOST or registered(node)):
+            layers.setdefault(node.op, node.name)
+    if layers:
+        found = ", ".join(f"{kind} (layer {name!r})" for kind, name in layers.items())
+        raise InputError(
+            f"These operators have no translation to PyTorch: {found}. Add one with mt.register_torch_operator."
+        )
+
+
 def scalar_of(node: Node) -> float:
     """A whole number becomes an int, which leaves a tensor of integers as one."""
     value = float(node.option("scalar"))
@@ -172,10 +191,13 @@ class _Translated:
     """A node that has no source, for a module in memory."""
 
     def __init__(self, node: Node) -> None:
-        self._translation = Translation(_alone(node), {})
+        self._translation = Translation(_alone(node), {}, [f"input{index}" for index in range(len(node.inputs))])
 
     def __call__(self, *inputs: torch.Tensor, training: bool) -> list[torch.Tensor]:
-        return self._translation({f"input{index}": tensor for index, tensor in enumerate(inputs)}, training)
+        faults = bounds.Faults()
+        results = self._translation(inputs, training=training, card=None, faults=faults)
+        bounds.raise_any(faults)
+        return results
 
 
 def table_form(view: View, in_memory: bool, **given: str) -> Form:

@@ -50,5 +50,3 @@ _FAMILIES = (
 OPERATORS: Mapping[str, Operator] = {
     name: function for family in _FAMILIES for name, function in family.OPERATORS.items()
 }
-# These read values on the host.
-SYNCHRONISING = frozenset({"CTCLoss", "_contrib_MultiBoxDetection", "_contrib_box_nms"})
