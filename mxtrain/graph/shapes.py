@@ -13,8 +13,46 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mxtrain.arrays import Shape
-from mxtrain.errors import InputError, ShapeError, listed, mxnet_reason, unknown_name
+from mxtrain.errors import InputError, ShapeError, is_whole, listed, mxnet_reason, unknown_name
 from mxtrain.graph.nodes import Graph, Node, Tensor, variable
+
+MOST_VALUES = 2**31 - 2  # In one array. MXNet counts them in 32 bits.
+
+
+def check_size(name: str, shape: Shape) -> None:
+    """Refuse an array that MXNet can't hold, before any memory is taken for it."""
+    if (count := math.prod(max(size, 1) for size in shape)) > MOST_VALUES:
+        raise ShapeError(
+            f"{name} would have the shape {shape}, which is {count:,} values. An array can hold up to {MOST_VALUES:,}."
+        )
+
+
+def check_sizes(shapes: Mapping[Tensor, Shape]) -> None:
+    for tensor, shape in shapes.items():
+        check_size(_describe(tensor), shape)
+
+
+class _Keyword(str):
+    """A name that equals no other, so that Python doesn't take it for a parameter such as `self`."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def as_keywords(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For the methods of a Symbol that take variables' names as keywords."""
+    return {_Keyword(name): value for name, value in values.items()}
+
+
+def declared_shape(node: Node) -> Shape:
+    """The shape that a variable declares, if any. 0 or -1 stands for a size that is not known."""
+    shape = tuple(-1 if size is None else size for size in node.entries("__shape__"))
+    if not all(is_whole(size) and size >= -1 for size in shape):
+        raise ShapeError(f"{node.name!r} declares the shape {node.options['__shape__']!r}, which is no tuple of sizes.")
+    check_size(node.name, shape)
+    return shape
 
 
 def as_shape(name: str, value: Iterable[SupportsIndex]) -> Shape:
@@ -96,7 +134,10 @@ def check_names(names: Iterable[str], symbol: mx.sym.Symbol) -> None:
 def _partial(tensors: list[Tensor], given: Mapping[str, Shape]) -> dict[Tensor, Shape]:
     symbol = Graph(tensors).symbol()
     names = set(symbol.list_inputs())
-    shapes = symbol.infer_shape_partial(**{name: shape for name, shape in given.items() if name in names})[1]
+    known = {name: shape for name, shape in given.items() if name in names}
+    for name, shape in known.items():
+        check_size(name, shape)
+    shapes = symbol.infer_shape_partial(**as_keywords(known))[1]
     return {
         tensor: tuple(map(int, shape))
         for tensor, shape in zip(tensors, shapes, strict=True)
@@ -104,13 +145,20 @@ def _partial(tensors: list[Tensor], given: Mapping[str, Shape]) -> dict[Tensor, 
     }
 
 
+def _check_window(node: Node) -> None:
+    """MXNet divides by the groups and the stride while it infers shapes, and the process dies."""
+    for key, least in {"num_group": 1, "stride": 1, "kernel": 1, "pad": 0}.items():
+        if any(is_whole(size) and size < least for size in node.entries(key)):
+            raise ShapeError(f"Layer {node.name!r} has {key}={node.options[key]}, which must be {least} or more.")
+
+
 def tensor_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shape]:
     """The shape of each tensor that can be inferred from the `given` variables."""
     for node in graph.nodes():
-        # MXNet divides by these while it infers shapes, and the process dies.
-        for key in ("num_group", "stride") if node.op in ("Convolution", "Deconvolution", "Pooling") else ():
-            if np.any(np.less(node.option(key, 1), 1)) and not node.option("global_pool"):
-                raise ShapeError(f"Layer {node.name!r} has {key}={node.options[key]}, which must be 1 or more.")
+        if node.is_variable and "__shape__" in node.options:
+            declared_shape(node)
+        elif node.op in ("Convolution", "Deconvolution", "Pooling") and not node.option("global_pool"):
+            _check_window(node)
     try:
         shapes = _partial(graph.tensors(), given)
     except mx.MXNetError as error:
@@ -124,6 +172,7 @@ def tensor_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shap
                 lost.add(later)
         return tensor_shapes(Graph([tensor for tensor in graph.tensors() if tensor.node not in lost]), given)
     _check_reshapes(shapes)
+    check_sizes({tensor: shape for tensor, shape in shapes.items() if tensor.node.is_variable})
     return shapes
 
 
@@ -157,8 +206,8 @@ def _first_refusal(graph: Graph, given: Mapping[str, Shape], reason: str) -> tup
     known: dict[Tensor, Shape | None] = {}
     for node in graph.nodes():
         if node.is_variable:
-            declared = node.option("__shape__", ())
-            known[Tensor(node)] = given.get(node.name) or (tuple(declared) if declared and all(declared) else None)
+            declared = declared_shape(node)
+            known[Tensor(node)] = given.get(node.name) or (declared if declared and min(declared) > 0 else None)
             continue
         outputs = used[node]
         shapes = [known.get(tensor) for tensor in node.inputs]
@@ -196,6 +245,7 @@ def _conflict(node: Node, shapes: list[Shape | None], reason: str) -> ShapeError
 def variable_shapes(graph: Graph, given: Mapping[str, Shape], optional: Iterable[str] = ()) -> dict[str, Shape]:
     """The shape of every variable, except for `optional` ones that can't be inferred."""
     shapes = tensor_shapes(graph, given)
+    check_sizes(shapes)
     found = {node.name: shapes.get(Tensor(node)) for node in graph.nodes() if node.is_variable}
     unknown = [name for name, shape in found.items() if shape is None and name not in optional]
     if unknown:
@@ -223,7 +273,7 @@ def tensor_dtypes(graph: Graph, given: Mapping[str, DTypeLike | None]) -> dict[T
         known = stated | (dict.fromkeys(free, guess) if guess else {})
         try:
             while True:
-                dtypes = dict(zip(tensors, symbol.infer_type_partial(**known)[1], strict=True))
+                dtypes = dict(zip(tensors, symbol.infer_type_partial(**as_keywords(known))[1], strict=True))
                 undecided = [t.node.name for t, dtype in dtypes.items() if dtype is None and t.node.is_variable]
                 if not undecided:
                     return {tensor: np.dtype(dtype or np.float32) for tensor, dtype in dtypes.items()}
@@ -255,7 +305,7 @@ def named_shapes(symbol: mx.sym.Symbol, given: Mapping[str, Shape]) -> dict[str,
     internals = symbol.get_internals()
     known = {name: given[name] for name in symbol.list_arguments() if name in given}
     try:
-        shapes = internals.infer_shape_partial(**known)[1] or ()
+        shapes = internals.infer_shape_partial(**as_keywords(known))[1] or ()
     except mx.MXNetError:
         return {}
     return {name: shape for name, shape in zip(internals.list_outputs(), shapes) if shape and min(shape) > 0}

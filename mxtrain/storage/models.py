@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import runpy
@@ -12,13 +11,11 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from mxtrain.errors import FormatError, InputError, impostor, listed, mxnet_reason, unknown_name
-from mxtrain.graph.nodes import Graph
+from mxtrain.errors import FormatError, InputError, listed, unknown_name
 from mxtrain.keys import advice
-from mxtrain.runtime.modes import CLASSIC
 from mxtrain.storage.atomic import StrPath, as_path
 from mxtrain.storage.files import load_params
-from mxtrain.storage.formats import reading
+from mxtrain.storage.graphs import read_symbol
 
 __all__ = ["LoadedModel", "load_model"]
 
@@ -32,50 +29,6 @@ class LoadedModel(NamedTuple):
 
     net: mx.sym.Symbol | mx.gluon.Block
     params: dict[str, mx.nd.NDArray] | None
-
-
-def _check_wiring(nodes: list[dict], heads: list[list[int]]) -> None:
-    """MXNet follows a graph's references without checking all of them, and crashes on bad ones."""
-    outputs: dict = {"name": "the outputs", "op": "", "inputs": heads}
-    for position, node in enumerate([*nodes, outputs]):
-        for source, output, *_ in node["inputs"]:
-            if not isinstance(source, int) or not isinstance(output, int):
-                raise ValueError(f"{node['name']!r} has the input {[source, output]}, which must be whole numbers")
-            if node["op"] == "null" or not 0 <= source < position or output < 0:
-                raise ValueError(f"{node['name']!r} refers to a node that doesn't come before it")
-    if not heads:
-        raise ValueError("it has no outputs")
-
-
-def _check_outputs(symbol: mx.sym.Symbol) -> None:
-    graph, named = Graph.parse_with_names(symbol)
-    real = {(tensor.node.name, tensor.output) for tensor in named.values()}
-    for node, output in graph.tensors():
-        if output and (node.name, output) not in real:
-            raise ValueError(f"{node.name!r} has no output {output}")
-
-
-def _read_symbol(path: Path) -> mx.sym.Symbol:
-    with reading(path) as file:
-        data = file.read()
-    try:
-        graph = json.loads(data, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = impostor(data[:512]) or f"it is truncated, or it is not JSON: {error}"
-        raise FormatError(f"Can't read {path}: {cause}.") from error
-    if not isinstance(graph, dict) or not {"nodes", "heads"} <= graph.keys():
-        raise FormatError(f"Can't read {path}: it is JSON, but not an MXNet graph, which has 'nodes' and 'heads'.")
-    try:
-        _check_wiring(graph["nodes"], graph["heads"])
-        with CLASSIC.entered():  # In NumPy mode, MXNet would rewrite the graph's unknown sizes.
-            symbol = mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
-            _check_outputs(symbol)
-        return symbol
-    except (mx.MXNetError, LookupError, TypeError, ValueError) as error:
-        cause = mxnet_reason(error)[:400].rstrip(". ")
-        raise FormatError(
-            f"Can't read {path}: the graph is damaged, or not for MXNet {mx.__version__}: {cause}."
-        ) from error
 
 
 def parameter_files(prefix: Path) -> dict[int, Path]:
@@ -142,7 +95,7 @@ def load_model(path: StrPath, *, epoch: int | None = None) -> LoadedModel:
             raise InputError(f"Name the function that builds the net, as in {match[1]}:build, and give no epoch.")
         return _run_function(Path(match[1]), match[2])
     graph_path, params_path = _locate(path, epoch)
-    net = _read_symbol(graph_path)
+    net = read_symbol(graph_path)
     if params_path is None:
         logger.warning("No .params file lies beside %s, so the model has no trained parameters.", graph_path)
         return LoadedModel(net, None)

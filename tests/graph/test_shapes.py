@@ -1,4 +1,5 @@
 import mxnet as mx
+import numpy as np
 import pytest
 from nets import S, convnet, mlp
 
@@ -69,3 +70,25 @@ def test_a_malformed_shape_is_refused(shape):
 def test_provide_data_serves_as_shapes():
     iterator = mx.io.NDArrayIter(mx.nd.zeros((6, 5)), batch_size=2)
     assert mt.infer_shapes(mlp(), iterator.provide_data)["softmax_output"] == (2, 3)
+
+
+def dense(units, data="x", weight="w"):
+    return S.SoftmaxOutput(S.FullyConnected(S.var(data), S.var(weight), num_hidden=units, name="fc"), name="softmax")
+
+
+@pytest.mark.parametrize("call", [mt.infer_shapes, mt.bind, mt.Session])
+@pytest.mark.parametrize(
+    ("units", "shape", "array"),
+    [(2, (1, 2**31), "x"), (2, (2**16, 2**16), "x"), (10**9, (1, 5), "w"), (10**5, (10**5, 5), "fc_output")],
+)
+def test_an_array_past_the_limit_is_refused_by_name(call, units, shape, array):
+    with pytest.raises(mt.ShapeError, match=f"^{array} would have the shape .* up to 2,147,483,646"):
+        call(dense(units), {"x": shape})
+
+
+@pytest.mark.parametrize("names", [("self", "partial"), ("partial", "self")])
+def test_a_variable_may_have_the_name_of_a_python_parameter(names):
+    trained = mt.Session(dense(2, *names), {names[0]: (1, 3)}, optimizer=mt.SGD(1), default_initializer=0)
+    trained.step({names[0]: np.ones((1, 3)), "softmax_label": np.zeros(1)})
+    assert trained.params[names[1]].asnumpy().tolist() == [[0.5] * 3, [-0.5] * 3]
+    assert mt.bind(dense(2, *names), {names[0]: (1, 3)}, default_initializer=0).arg_dict[names[1]].shape == (2, 3)

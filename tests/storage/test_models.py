@@ -190,8 +190,9 @@ def test_a_graph_that_an_editor_saved(tmp_path, encoding):
     assert mt.load_model(tmp_path / "net").net.list_arguments() == ["entrée"]
 
 
-def one_layer(op="relu", inputs=([0, 0, 0],), heads=([1, 0, 0],)):
-    nodes = [{"op": "null", "name": "x", "inputs": []}, {"op": op, "name": "layer", "inputs": inputs}]
+def one_layer(op="relu", inputs=([0, 0, 0],), heads=([1, 0, 0],), variable=None, copies=1, **options):
+    nodes = [{"op": "null", "name": "x", "inputs": [], "attrs": variable or {}}]
+    nodes += [{"op": op, "name": "layer", "inputs": inputs, "attrs": options}] * copies
     return json.dumps({"nodes": nodes, "arg_nodes": [0], "heads": heads, "attrs": {"mxnet_version": ["int", 10901]}})
 
 
@@ -206,6 +207,24 @@ def one_layer(op="relu", inputs=([0, 0, 0],), heads=([1, 0, 0],)):
         (one_layer(inputs=[[1, 0, 0]]), "doesn't come before"),
         (one_layer(heads=[[9, 0, 0]]), "doesn't come before"),
         (one_layer(heads=[[1, 70000, 0]]), "output 70000"),
+        (
+            one_layer("SliceChannel", num_outputs="2000000000"),
+            "'layer' has num_outputs=2000000000.*limit is 0 to 100,000",
+        ),
+        (one_layer("SliceChannel", num_outputs="-1"), "'layer' has num_outputs=-1"),
+        (one_layer("SliceChannel", num_outputs="100000", copies=11), "over 1,000,000"),
+        (one_layer("Concat", num_args="2000000000"), "'layer' has num_args"),
+        (one_layer("SoftmaxOutput"), r"'layer' \(SoftmaxOutput\) takes 2 inputs, data, label, but has 1"),
+        (one_layer(inputs=[[0, 0, 0]] * 2), "takes 1 inputs, data, but has 2"),
+        (one_layer("Dropout", p="nan"), "'layer'.* has p=nan"),
+        (one_layer("Dropout", p=0.5), "the attrs of 'layer' must map names to text"),
+        (one_layer("Activation", act_type="sine"), r"refuses 'layer' \(Activation\).*sine"),
+        (one_layer("_foreach"), "'layer'.* has no subgraph"),
+        (one_layer("_backward_BatchNorm_v1"), "'layer'.* backward pass"),
+        (one_layer(variable={"__shape__": "junk"}), "'x' declares the shape 'junk'"),
+        (one_layer(variable={"__shape__": "(65536, 65536)"}), "x would have the shape"),
+        (one_layer(variable={"__dtype__": "99"}), "'x' has __dtype__='99'"),
+        (one_layer(variable={"__lr_mult__": "fast"}), "'x' has __lr_mult__='fast'"),
     ],
     ids=lambda value: value[:16],
 )
