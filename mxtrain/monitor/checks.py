@@ -25,7 +25,12 @@ _ADVICE = {
 
 
 def _histories(records: Sequence[Record], kind: str, steps: int = 1) -> list[list[Record]]:
-    """The records of each finite tensor of a kind that was seen in at least so many steps, the last one included."""
+    """The records of each finite tensor of a kind that was seen in at least so many steps, the last one included.
+
+    There are none once a NaN has appeared. What follows from that, such as ReLUs that give 0, is no further cause.
+    """
+    if any(record.stats.nan for record in records):
+        return []
     by_name: dict[str, list[Record]] = {}
     for record in records:
         if record.kind == kind:
@@ -48,12 +53,26 @@ def _weight_gradients(records: Sequence[Record]) -> list[list[Record]]:
     return [h for h in _histories(records, "gradient") if h[-1].of == "weight" and _is_matrix(h[-1])]
 
 
+def _is_normalised(records: Sequence[Record]) -> bool:
+    """Whether the net has normalisation layers. They give a small weight a large gradient, and undo its growth.
+
+    So a healthy run of such a net may begin with large gradients and updates, which then shrink.
+    """
+    return any(record.kind == "state" or record.name.endswith("gamma") for record in records)
+
+
 def non_finite(records: Sequence[Record]) -> Iterator[Finding]:
     """The first tensor with a NaN, in the first step that has one."""
     first = next((record for record in records if record.stats.nan), None)
     if first and first.step == records[-1].step:
+        evidence = f"{first.name} holds {describe(first.stats)}."
         remedy = "Run with check_finite=True to stop at the operator that causes it."
-        yield Finding(NON_FINITE, first.layer, f"{first.name} holds {describe(first.stats)}.", remedy)
+        updates = [r for r in records if r.kind == "update" and r.step < first.step and _is_matrix(r) and r.value > 2]
+        if largest := max(updates, key=lambda record: record.value, default=None):
+            name = largest.name.removesuffix("_update")
+            evidence += f" Step {largest.step} changed {name} by {largest.value:.2g} times its size."
+            remedy = "Lower the learning rate, or warm it up."
+        yield Finding(NON_FINITE, first.layer, evidence, remedy)
 
 
 def dead_relus(records: Sequence[Record]) -> Iterator[Finding]:
@@ -94,8 +113,11 @@ def vanishing_gradients(records: Sequence[Record]) -> Iterator[Finding]:
 
 
 def exploding_gradients(records: Sequence[Record]) -> Iterator[Finding]:
-    for *_, last in _weight_gradients(records):
-        if last.stats.rms > 1e3:
+    normalised = _is_normalised(records)
+    for history in _weight_gradients(records):
+        last, sizes = history[-1], [record.stats.rms for record in history]
+        growing = len(sizes) >= WINDOW and sizes == sorted(sizes) and sizes[-1] > 10 * sizes[0]
+        if sizes[-1] > (1e6 if normalised and not growing else 1e3):
             remedy = "Lower the learning rate, clip gradients (clip_global_norm), or scale the data and weights down."
             yield Finding("Exploding gradients", last.layer, f"{last.name} has an RMS of {last.stats.rms:.1e}.", remedy)
 
@@ -114,11 +136,12 @@ def unchanging_weights(records: Sequence[Record]) -> Iterator[Finding]:
 
 
 def update_sizes(records: Sequence[Record]) -> Iterator[Finding]:
+    most_once, most_each_time = (1e3, 1.0) if _is_normalised(records) else (2.0, 0.3)
     for history in _histories(records, "update"):
         last, sizes = history[-1], [record.value for record in history]
         lasting = len({record.step for record in history}) >= WINDOW
         evidence = f"One step changes {last.name.removesuffix('_update')} by {last.value:.2g} times its size."
-        if _is_matrix(last) and (last.value > 2 or (lasting and min(sizes) > 0.3)):
+        if _is_matrix(last) and (last.value > most_once or (lasting and min(sizes) > most_each_time)):
             yield Finding("Updates too large", last.layer, evidence, "Lower the learning rate, or warm it up.")
         if _is_matrix(last) and lasting and 0 < max(sizes) < 1e-6:
             remedy = "Raise the learning rate, unless a schedule has lowered it on purpose."

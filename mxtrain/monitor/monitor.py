@@ -12,7 +12,7 @@ from typing import TypeAlias
 import attrs
 import mxnet as mx
 
-from mxtrain.errors import InputError, NonFiniteError
+from mxtrain.errors import InputError, NonFiniteError, listed
 from mxtrain.monitor.checks import CHECKS, NON_FINITE, WINDOW, Check, locate
 from mxtrain.monitor.records import Finding, Record, table
 from mxtrain.monitor.report import Journal
@@ -195,11 +195,11 @@ class Monitor:
             raise error
         self._recent = dict(list((self._recent | {sample.step: records}).items())[-WINDOW:])
         recent = [record for kept in self._recent.values() for record in kept]
-        for check in self.checks if records else ():
-            for finding in check(recent) or ():
-                if not isinstance(finding, Finding):
-                    raise InputError(f"A check must give mxtrain.monitor.Finding objects, but gave {finding!r:.60}.")
-                self._note(attrs.evolve(finding, step=finding.step or sample.step))
+        found = [finding for check in self.checks if records for finding in check(recent) or ()]
+        for finding in found:
+            if not isinstance(finding, Finding):
+                raise InputError(f"A check must give mxtrain.monitor.Finding objects, but gave {finding!r:.60}.")
+        self._warn(self._note([attrs.evolve(finding, step=finding.step or sample.step) for finding in found]))
         return list(self.records)
 
     def toc_print(self) -> None:
@@ -221,17 +221,27 @@ class Monitor:
         else:
             self.toc()
 
-    def _note(self, finding: Finding, log: bool = True) -> None:
-        if all((known.problem, known.layer) != (finding.problem, finding.layer) for known in self.findings):
-            self.findings.append(finding)
-            if log:
-                logger.warning("%s", finding)
-            for sink in self._sinks:
-                sink.write_finding(finding)
+    def _note(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Keep each problem once for each layer. Returns the findings whose problems are new."""
+        problems = {known.problem for known in self.findings}
+        first = len(self.findings)
+        for finding in findings:
+            if all((known.problem, known.layer) != (finding.problem, finding.layer) for known in self.findings):
+                self.findings.append(finding)
+                for sink in self._sinks:
+                    sink.write_finding(finding)
+        return [finding for finding in self.findings[first:] if finding.problem not in problems]
+
+    @staticmethod
+    def _warn(findings: Sequence[Finding]) -> None:
+        """One warning for each problem, with its layers, and the evidence of the first."""
+        for problem in dict.fromkeys(finding.problem for finding in findings):
+            alike = [finding for finding in findings if finding.problem == problem]
+            logger.warning("%s", attrs.evolve(alike[0], layer=listed((finding.layer for finding in alike), 6)))
 
     def _note_error(self, error: NonFiniteError, step: int) -> None:
         evidence, _, remedy = str(error).rpartition("\n")
-        self._note(Finding(NON_FINITE, error.name, evidence, remedy, step), log=False)  # Raising says it already.
+        self._note([Finding(NON_FINITE, error.name, evidence, remedy, step)])  # Raising it is warning enough.
 
     def log_scores(self, step: int, scores: Mapping[str, float]) -> None:
         """Add a loss or metrics to the report and the files. "validation NAME" is drawn together with "NAME"."""

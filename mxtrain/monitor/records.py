@@ -60,7 +60,7 @@ class Record:
 
 @attrs.frozen
 class Finding:
-    """Something that looks wrong. A Monitor reports each `problem` once for each `layer`."""
+    """Something that looks wrong. A Monitor keeps one for each `problem` and `layer`, and logs each problem once."""
 
     problem: str
     layer: str

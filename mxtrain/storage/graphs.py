@@ -24,6 +24,7 @@ _ANNOTATIONS = re.compile(r"__\w+__|(\w+_)?(ctx_group|lr_mult|wd_mult|force_mirr
 _CODES = {"__dtype__": {*range(-1, len(private.DTYPES)), 12}, "__storage_type__": {-1, 0, 1, 2}}  # 12 is bfloat16.
 _RATES = ("p", "eps", "momentum", "grad_scale", "slope")  # MXNet's checks of their ranges let NaN through.
 _SUBGRAPH_OPERATORS = re.compile(r"_(foreach|while_loop|cond|sg_\w+|CachedOp\w*)")
+_FIELDS = {"op", "name", "inputs", "param", "attr", "attrs", "backward_source_id", "control_deps", "subgraphs"}
 Entry = dict[str, Any]
 
 
@@ -92,6 +93,8 @@ def _check_description(graph: Any, before_0_9: bool) -> int:
     for position, node in enumerate(graph["nodes"]):
         if not isinstance(node, dict) or not all(isinstance(node.get(key), str) for key in ("op", "name")):
             raise ValueError(f"node {position} lacks its operator or its name")
+        if unknown := sorted(node.keys() - _FIELDS):
+            raise ValueError(f"{node['name']!r} has the unknown field {unknown[0]!r}")
         options = _options(node)
         total += _count(node, options) + sum(_check_description(part, False) for part in node.get("subgraphs", ()))
         if total > MOST_IN_ALL:

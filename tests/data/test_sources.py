@@ -6,6 +6,7 @@ import os
 import mxnet as mx
 import numpy as np
 import pytest
+from nets import mlp, session
 from numbered import Files, regression
 
 import mxtrain as mt
@@ -331,3 +332,17 @@ def test_another_source_is_refused_in_the_middle_of_an_epoch(before, after, diff
         run(before(files), tmp_path, ("step", 3))
     with pytest.raises(mt.FormatError, match=f"batch 2 of other data: .*{difference}"):
         run(after(files), tmp_path)
+
+
+@pytest.mark.parametrize("line", ['0.5,"1,000",2', "0.5,1 000,2", "0.5,1,2-"])
+def test_numbers_that_csviter_would_misread_are_refused(line, tmp_path):
+    (path := tmp_path / "rows.csv").write_text(f"\ufeff1e0, 2,-3\r\n{line}\r\n")
+    with pytest.raises(mt.FormatError, match="Line 2 of .*rows.csv holds"):
+        rows_of(mx.io.CSVIter(data_csv=str(path), data_shape=(3,), batch_size=1))
+
+
+def test_a_csv_label_that_mxnet_reads_as_a_fraction_is_refused(tmp_path):
+    np.savetxt(path := tmp_path / "labels.csv", [105])
+    source = mx.io.CSVIter(data_csv=str(path), data_shape=(1,), label_csv=str(path), batch_size=1)
+    with pytest.raises(mt.InputError, match="104.99999"):
+        mt.fit(session(mlp(classes=200), (1, 1)), source, epochs=1, progress=False)

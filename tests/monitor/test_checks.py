@@ -82,3 +82,35 @@ def test_an_update_after_toc_is_not_taken_for_none(mlp, bound, sampled):
         for name in "fc1_weight", "out_weight":
             executor.arg_dict[name] -= 0.01 * executor.grad_dict[name]
     assert monitor.findings == []
+
+
+def normalised_net():
+    net = mx.sym.var("data")
+    for index in range(8):
+        net = mx.sym.FullyConnected(net, num_hidden=16, no_bias=True, name=f"fc{index}")
+        net = mx.sym.Activation(mx.sym.BatchNorm(net, eps=1e-12, name=f"bn{index}"), act_type="relu")
+    return mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=3, name="out"), name="softmax")
+
+
+def test_the_large_first_steps_of_small_weights_before_batchnorm_are_no_finding(findings):
+    largest = []
+
+    def sizes(records):
+        largest.append(max(r.value for r in records if r.name == "fc0_weight_update" and r.step == records[-1].step))
+
+    start = mx.init.Mixed(["fc.*", ".*"], [mx.init.Normal(0.002), mx.init.Xavier()])
+    assert findings(normalised_net(), start, checks=[*CHECKS, sizes]) == []
+    assert largest[0] > 2 and max(largest[2:]) < 0.3
+
+
+def test_a_cause_in_many_layers_is_one_warning_that_lists_them(findings, caplog):
+    found = findings(normalised_net(), lr=1e5)
+    warnings = [record.message for record in caplog.records if record.name == "mxtrain.monitor"]
+    assert len(warnings) == len({problem for problem, _ in found}) < len(found)
+    assert any(
+        message.startswith("Updates too large in fc0, fc1, fc2, fc3, fc4, fc5 and 3 more") for message in warnings
+    )
+
+
+def test_dead_relus_are_not_blamed_after_a_nan(findings, mlp):
+    assert {problem for problem, _ in findings(mlp(), scale=np.nan)} == {"NaN or infinity"}

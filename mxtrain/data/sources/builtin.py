@@ -24,11 +24,12 @@ import attrs
 import mxnet as mx
 
 from mxtrain.data.sources.base import Batches, RowQueue, Source, State, arrays_of, as_batch
-from mxtrain.errors import InputError
+from mxtrain.errors import FormatError, InputError
 from mxtrain.runtime.iterators import mark, marked, origin
 from mxtrain.runtime.private import kept
 
 _FILES = ("data_csv", "data_libsvm", "image", "path_imgrec")
+_CHECKED = 1 << 14  # Characters at the start of a CSV file
 _PADS_WRONGLY = ("ImageRecordIter", "ImageRecordUInt8Iter", "ImageRecordInt8Iter")
 
 
@@ -52,6 +53,21 @@ class _PassEnded:
 
 def _flag(options: dict[str, object], name: str, default: bool) -> bool:
     return str(options.get(name, default)).lower() not in ("false", "0")
+
+
+def _check_csv(path: str) -> None:
+    """MXNet takes the digits at the start of a cell, and drops the rest. A file's first lines show how it is written."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = file.readlines(_CHECKED)
+    for number, line in enumerate(lines, 1):
+        for cell in filter(str.strip, line.split(",")):
+            try:
+                float(cell)
+            except ValueError:
+                raise FormatError(
+                    f"Line {number} of {path} holds {cell.strip()[:40]!r}, which CSVIter would misread. It takes plain "
+                    "numbers with commas between them, and no header or quotes."
+                ) from None
 
 
 class BuiltIn(Source):
@@ -99,6 +115,9 @@ class BuiltIn(Source):
         return None if self._record.rows is None else -(-self._record.rows // self._size)
 
     def batches(self, training: bool) -> Batches:
+        for path in (str(self._options.get(key)) for key in ("data_csv", "label_csv") if self._record.rows is None):
+            if os.path.isfile(path):
+                _check_csv(path)
         iterator, last = self._shuffled_anew() if training and self._reshuffles else self._at_start()
         self._record.passes += training
         queue, ahead = last.ahead if last else RowQueue(), RowQueue()
