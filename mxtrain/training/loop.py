@@ -261,8 +261,7 @@ class _Run:
     def finish_epoch(self, number: int, complete: bool) -> None:
         session, position = self.session, self.position
         self.progress.end_steps()
-        position.gather(keep_on_all=True)
-        train = session.cluster.scores(position.metrics)
+        train = position.epoch_scores()
         self.place = "validation"
         validation = {}
         if self.validation is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from mxtrain.attributes import Changes, Codec
 from mxtrain.errors import listed
 from mxtrain.keys import prefixed, under
+from mxtrain.metrics.scores import named_scores
 from mxtrain.session.cluster import Cluster
 from mxtrain.storage.checkpoints import Extra
 from mxtrain.storage.manifest import as_json
@@ -50,11 +52,12 @@ class Position:
         self.batch, self.samples, self.seconds = 0, 0, 0.0
         self.rate: float | None = None  # Of the latest update
         self._totals: dict[str, Changes] = {}
+        self._partial: set[str] = set()  # The metrics that have missed this epoch's batches before a checkpoint
         for metric in metrics if saving else ():
             metric.reset()
             self._totals[str(metric.name)] = Changes(metric)
 
-    def gather(self, keep_on_all: bool) -> None:
+    def _gather(self, keep_on_all: bool) -> None:
         """Sum the epoch's totals over workers. Mid-epoch, only the first keeps them, so that they count once."""
         self.samples = int(self.cluster.sum_numbers([self.samples])[0])
         self.cluster.sum_metrics(self.metrics)
@@ -67,6 +70,16 @@ class Position:
             for metric in self.metrics:
                 metric.reset()
 
+    def epoch_scores(self) -> dict[str, float]:
+        """The whole job's training scores, at the end of an epoch."""
+        self._gather(keep_on_all=True)
+        scores = self.cluster.scores(self.metrics)
+        for name, metric in zip(self._totals, self.metrics, strict=False):
+            if name in self._partial:
+                scores |= dict.fromkeys(named_scores(metric), math.nan)
+        self._partial.clear()
+        return scores
+
     def check_savable(self) -> None:
         """Raise InputError if the metrics or the callbacks hold what `dump` would refuse."""
         as_json(self._dump_observers()[0])
@@ -75,7 +88,7 @@ class Position:
         """The metrics' totals and the callbacks' states, and the arrays among them."""
         codec, states = Codec(), {}
         arrays: dict[str, np.ndarray] = {}
-        totals = {name: changes.dump(codec) for name, changes in self._totals.items()}
+        totals = {name: changes.dump(codec) for name, changes in self._totals.items() if name not in self._partial}
         for key, callback in _keys(self.callbacks).items():
             states[key] = {name: value for name, value in callback.state.items() if not isinstance(value, np.ndarray)}
             arrays |= {f"{key}/{name}": value for name, value in callback.state.items() if name not in states[key]}
@@ -84,7 +97,7 @@ class Position:
     def dump(self) -> Extra:
         """A flat mapping: the position under "fit", and its arrays under keys of their own."""
         if self.batch:
-            self.gather(keep_on_all=False)
+            self._gather(keep_on_all=False)
         observers, arrays = self._dump_observers()
         feed, feed_arrays = self.feed.dump(in_mid_epoch=bool(self.batch))
         counts = {"batch": self.batch, "samples": self.samples, "seconds": self.seconds, "rate": self.rate}
@@ -122,9 +135,7 @@ class Position:
             codec.missing = False
             codec.assign(metric, totals.get(name, {}))
             if self.batch and (codec.missing or name not in totals):
+                self._partial.add(name)
                 logger.warning(
-                    "The checkpoint lacks totals of the metric %s, so its training score for this epoch leaves out the "
-                    "first %d batches.",
-                    name,
-                    self.batch,
+                    "The checkpoint lacks totals of the metric %s, so this epoch's training score is NaN.", name
                 )

@@ -288,6 +288,18 @@ class Cycling:
         return itertools.islice(self.batches, 3)
 
 
+class Refilling:
+    def __init__(self, batches):
+        self.batches, self.stream = batches, None
+
+    def __iter__(self):
+        for _ in range(3):
+            if (batch := next(self.stream or iter(()), None)) is None:
+                self.stream = iter(self.batches)
+                batch = next(self.stream)
+            yield batch
+
+
 class Framed:
     """Its inputs are in a frame, whose order can't be saved, and its labels are shuffled with them."""
 
@@ -306,6 +318,7 @@ class Framed:
         (lambda: Shuffler(20, 4, lambda source: np.random.default_rng().shuffle(source.order)), "gives other rows"),
         (lambda: Shuffler(20, 4, lambda source: source.rng.shuffle(source.order), random.SystemRandom()), "other rows"),
         (lambda: Cycling([as_batch([row]) for row in range(5)]), "batches goes on from epoch to epoch"),
+        (lambda: Refilling([as_batch([row]) for row in range(4)]), "stream goes on from epoch to epoch"),
         (Framed, "changes 12 rows in a way that can't be saved"),
     ],
 )

@@ -346,3 +346,8 @@ def test_a_csv_label_that_mxnet_reads_as_a_fraction_is_refused(tmp_path):
     source = mx.io.CSVIter(data_csv=str(path), data_shape=(1,), label_csv=str(path), batch_size=1)
     with pytest.raises(mt.InputError, match="104.99999"):
         mt.fit(session(mlp(classes=200), (1, 1)), source, epochs=1, progress=False)
+
+
+def test_rows_that_roll_over_inside_a_users_source_are_not_taken_for_padding(files):
+    source = PassingOn(files.arrays(7, 4, last_batch_handle="roll_over"))
+    assert [row for _ in range(4) for row in rows_of(source, training=True)] == list(range(7)) * 4

@@ -457,3 +457,15 @@ def test_a_loop_of_your_own_gets_the_global_generators_back(tmp_path):
     expected = draws()
     mt.Checkpoints(tmp_path, every=1).restore(session())
     assert draws() == expected
+
+
+def test_a_metric_that_is_added_in_mid_epoch_has_no_score_for_that_epoch(tmp_path):
+    def run(metrics, stop=None):
+        options = {"checkpoints": mt.Checkpoints(tmp_path, every=1), "callbacks": crash_at(stop), "progress": False}
+        return mt.fit(session(), batches(5), epochs=2, metrics=metrics, **options)
+
+    for metrics, stop in ([], 3), ([mt.Accuracy()], 5):
+        with pytest.raises(Crash):
+            run(metrics, stop)
+    history = run([mt.Accuracy()])
+    assert np.isnan(history["accuracy"]).tolist() == [True, False] and np.isfinite(history["loss"]).all()

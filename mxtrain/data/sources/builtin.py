@@ -56,7 +56,7 @@ def _flag(options: dict[str, object], name: str, default: bool) -> bool:
 
 
 def _check_csv(path: str) -> None:
-    """MXNet takes the digits at the start of a cell, and drops the rest. A file's first lines show how it is written."""
+    """MXNet takes the digits at the start of a cell, and drops the rest. The first lines show a file's form."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         lines = file.readlines(_CHECKED)
     for number, line in enumerate(lines, 1):

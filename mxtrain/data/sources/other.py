@@ -44,6 +44,12 @@ def _with_short_batches(iterator: mx.rnn.BucketSentenceIter) -> Iterator[None]:
         iterator.curr_idx = min(iterator.curr_idx, len(iterator.idx))
 
 
+def _rolls_over(parts: list[object]) -> bool:
+    """Whether an iterator among a source's parts rolls its last rows over, and none pads them."""
+    handling = ["pad" if isinstance(part, Steady) else getattr(part, "last_batch_handle", None) for part in parts]
+    return "roll_over" in handling and "pad" not in handling
+
+
 class Other(Source):
     """It is reset before each pass if it can be, and its batches' `pad` is believed.
 
@@ -106,7 +112,7 @@ class Other(Source):
                     stack.enter_context(without_reloading(holder))
             stack.callback(self.settle)
             try:
-                yield from self._read()
+                yield from self._read(_rolls_over([self._source, *found]))
             except Exception as error:
                 if not any(isinstance(holder, Steady) and holder.cut_short for holder in found):
                     raise
@@ -116,11 +122,10 @@ class Other(Source):
                     "in a DataBatch, and it gets full batches."
                 ) from error
 
-    def _read(self) -> Batches:
+    def _read(self, rolls: bool) -> Batches:
         source = self._source
         if callable(reset := getattr(source, "reset", None)):
             reset()
-        rolls = getattr(source, "last_batch_handle", None) == "roll_over"
         for batch in source:
             if rolls and isinstance(batch, mx.io.DataBatch):
                 batch.pad = 0  # It counts real rows, left over from the epoch before.
@@ -158,24 +163,25 @@ class Other(Source):
             except OtherDataError as error:
                 raise self._unresumable(str(error)) from None
 
-        first = self._opening()
-        if streams := self._streams(known):
-            self._opening()
-            streams = {path: stream for path, stream in self._streams(known).items() if stream is streams.get(path)}
+        first, lasting = self._opening(known)
+        if not lasting and self._streams(known):  # The first pass has made one, which the second may go on with.
+            lasting = self._opening(known)[1]
         go_back()
-        if streams:
-            raise self._unresumable(
-                f"{next(iter(streams)).lstrip('.')} goes on from epoch to epoch, and can't be saved"
-            )
-        second = self._opening()
+        if lasting:
+            raise self._unresumable(f"{lasting[0].lstrip('.')} goes on from epoch to epoch, and can't be saved")
+        second = self._opening(known)[0]
         go_back()
         self._memory.changing |= trial.changing
         if self.repeats_values and not tell_of_same_rows(first, second):
             raise self._unresumable("it gives other rows when its attributes and the global generators are put back")
 
-    def _opening(self) -> list[Signature]:
+    def _opening(self, known: set[str]) -> tuple[list[Signature], list[str]]:
+        """A pass's first batches, and the paths of the streams that it did not make anew."""
+        before = self._streams(known)
         with contextlib.closing(self.batches(training=True)) as batches:
-            return [signature(batch) for batch in itertools.islice(batches, _REHEARSED)]
+            signatures = [signature(batch) for batch in itertools.islice(batches, 1)]
+            lasting = [path for path, stream in self._streams(known).items() if stream is before.get(path)]
+            return signatures + [signature(batch) for batch in itertools.islice(batches, _REHEARSED - 1)], lasting
 
     def _streams(self, known: set[str]) -> dict[str, object]:
         """The iterators whose position a new process wouldn't get back: generators, and those made while reading."""
@@ -191,6 +197,6 @@ class Other(Source):
     def _unresumable(self, cause: str) -> InputError:
         return InputError(
             f"A run on this {type(self._source).__name__} could not be resumed from a checkpoint: {cause}. Shuffle "
-            "with numpy.random, random or a generator among its attributes. Or give it state_dict() and "
+            "with numpy.random, random or one of their generators among its attributes. Or give it state_dict() and "
             "load_state_dict(state), which save and restore what decides its next pass. Or use a Dataset."
         )
