@@ -15,7 +15,6 @@ _NOT_POSITION: dict[type, tuple[str, ...]] = {
     mx.io.ResizeIter: ("current_batch",),
     mx.io.PrefetchingIter: ("current_batch", "next_batch"),
     mx.image.ImageIter: ("imglist", "imgidx", "auglist"),
-    mx.rnn.BucketSentenceIter: ("nddata", "ndlabel"),
     mx.gluon.data.DataLoader: ("_dataset", "_batchify_fn", "_iter"),
 }
 

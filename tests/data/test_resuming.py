@@ -203,6 +203,7 @@ SOURCES = WHOLE | {
     "onward in records": shuffled("images", onward),
     "onward in CSVIter": lambda files, *sizes: onward(files.csv(*sizes)),
     "endless records": shuffled("images", Endless),
+    "endless sentences": lambda files, *sizes: Endless(Sentences(*sizes)),
     "endless arrays": shuffled("arrays", Endless),
 }
 
@@ -227,17 +228,13 @@ def run(make, seed, folder=None, every=1, crash=None, epochs=EPOCHS):
             if not isinstance(source, mx.io.PrefetchingIter):  # Its thread would race with these draws.
                 random.random(), np.random.rand()
             if event.updates == crash:
-                raise Crash
+                raise Crash("stopped")
 
-    shape = source.provide_data[0][1] if hasattr(source, "provide_data") else None
-    inner = getattr(source, "inner", None)
-    if shape is None and hasattr(inner, "provide_data") and not isinstance(source, Sentences):
-        shape = inner.provide_data[0][1]
-    labelled = getattr(inner if shape and inner else source, "provide_label", [(None, (4,))])[0][1]
-    labelled = (4,) if isinstance(source, Sentences) else labelled
+    described = source if isinstance(source, Sentences) else getattr(source, "inner", source)
+    shape, labelled = (getattr(described, name, [("", (4, 1))])[0][1] for name in ("provide_data", "provide_label"))
     output = S.FullyConnected(S.var("data") / 99, num_hidden=int(np.prod(labelled[1:])), name="fc")
     net = S.LinearRegressionOutput(output, name="softmax")
-    trained = mt.Session(net, {"data": shape or (4, 1)}, optimizer=mt.SGD(1e-3, momentum=0.5))
+    trained = mt.Session(net, {"data": shape}, optimizer=mt.SGD(1e-3, momentum=0.5))
     options = {"checkpoints": folder and mt.Checkpoints(folder, every=every), "callbacks": step, "progress": False}
     mt.fit(trained, source, epochs=epochs, metrics=mx.metric.np(note), **options)
     return trained, seen

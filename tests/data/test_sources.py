@@ -233,12 +233,9 @@ def test_an_iterator_whose_options_are_unknown_is_refused(files):
 def test_bucket_sentence_iter_gives_every_sentence(layout):
     sentences = [[number] * (2 + number % 5) for number in range(23)]
     source = mx.rnn.BucketSentenceIter(sentences, 4, buckets=[2, 5, 6], layout=layout)
-    whole = len(source.idx)
     for _ in range(5):
         words = [batch.data[0].asnumpy().take(0, layout.find("T")) for batch in epoch_of(source, training=True)]
         assert sorted(np.concatenate(words)) == list(range(23))
-    source.reset()
-    assert len(list(source)) == whole  # It is as it was for other code.
 
 
 class Chain(mx.io.DataIter):

@@ -18,7 +18,8 @@ from mxtrain.data.sources.orders import Survey, rearranged, same_order, survey
 from mxtrain.data.sources.steady import Steady
 from mxtrain.errors import listed
 
-_LARGEST_KEPT = 1 << 20  # Elements. To undo a rehearsal, values up to this size are copied beforehand.
+_LARGEST_KEPT = 1 << 25  # Array elements. To undo a rehearsal, values up to this size are copied beforehand.
+_PER_ITEM = 100  # Copying an item of a list costs about as much as copying so many elements.
 
 
 class _Attribute(NamedTuple):
@@ -29,11 +30,11 @@ class _Attribute(NamedTuple):
 
 
 def _elements(value: object) -> int:
-    """About how many numbers a value holds. A long list counts as copies of its first item."""
+    """The cost of copying a value, in array elements. A long list counts as copies of its first item."""
     if isinstance(value, list | tuple | dict):
         items = list(value.values()) if isinstance(value, dict) else value
         return sum(map(_elements, items)) if len(items) <= SHORT else len(items) * _elements(items[0])
-    return math.prod(getattr(value, "shape", ()))
+    return _PER_ITEM + math.prod(getattr(value, "shape", ()))
 
 
 def _put(attribute: _Attribute, value: object) -> None:

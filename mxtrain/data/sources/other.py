@@ -30,18 +30,11 @@ def is_one_shot(source: object) -> bool:
     return isinstance(source, Iterator) and not callable(getattr(source, "reset", None))
 
 
-@contextlib.contextmanager
-def _with_short_batches(iterator: mx.rnn.BucketSentenceIter) -> Iterator[None]:
+def _add_short_batches(iterator: mx.rnn.BucketSentenceIter) -> None:
     """Add a batch for the sentences at each bucket's end, which MXNet leaves out."""
     size = iterator.batch_size
     ends = {(index, len(rows) // size * size) for index, rows in enumerate(iterator.data) if len(rows) % size}
-    ends -= set(iterator.idx)
-    iterator.idx.extend(sorted(ends))
-    try:
-        yield
-    finally:
-        iterator.idx[:] = [entry for entry in iterator.idx if entry not in ends]
-        iterator.curr_idx = min(iterator.curr_idx, len(iterator.idx))
+    iterator.idx.extend(sorted(ends - set(iterator.idx)))
 
 
 def _rolls_over(parts: list[object]) -> bool:
@@ -64,11 +57,13 @@ class Other(Source):
         self._saves_itself = all(callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict"))
 
     def _holders(self) -> list[Any]:
-        """The objects in the source, once each C++ iterator among them has been made steady."""
+        """The objects in the source, once MXNet's iterators among them have been made to give each row once."""
         found = [] if self._is_list else list(holders(self._source).values())
         for holder in found:
             if type(holder) is mx.io.MXDataIter:
                 Steady.take_over(holder)
+            elif isinstance(holder, mx.rnn.BucketSentenceIter):
+                _add_short_batches(holder)
         for holder in found:
             for name, value in position_of(holder).items():
                 if isinstance(value, types.MethodType) and isinstance(value.__self__, Steady):  # self.reset = it.reset
@@ -106,11 +101,8 @@ class Other(Source):
             for holder in found:
                 if isinstance(holder, Steady):
                     holder.training = training
-                elif isinstance(holder, mx.rnn.BucketSentenceIter):
-                    stack.enter_context(_with_short_batches(holder))
                 elif isinstance(holder, mx.gluon.data.DataLoader) and training:
                     stack.enter_context(without_reloading(holder))
-            stack.callback(self.settle)
             try:
                 yield from self._read(_rolls_over([self._source, *found]))
             except Exception as error:
