@@ -25,9 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--context", help="try only this context, and fail unless it works")
     check.add_argument("--backend", default="auto", choices=["auto", "mxnet", "torch"], help="as for a Session")
 
-    usage = "%(prog)s [--cpu] (SCRIPT | -m MODULE) [ARG ...]"
-    old = add("run", "run an unchanged MXNet script, with NumPy's removed names restored", usage)
+    usage = "%(prog)s [--cpu] [--stock] (SCRIPT | -m MODULE) [ARG ...]"
+    old = add("run", "run an unchanged MXNet script, on today's NumPy and with MXNet's faulty kernels corrected", usage)
     old.add_argument("--cpu", action="store_true", help="run a script that was written for GPUs on the CPU")
+    old.add_argument("--stock", action="store_true", help="keep MXNet's own kernels, to reproduce an old result")
     old.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     job = add("launch", "run a script as a distributed job on this machine", "%(prog)s -n N [options] SCRIPT [ARG ...]")
     job.add_argument("-n", "--workers", type=int, required=True, metavar="N", help="the number of workers")
@@ -76,7 +77,7 @@ def _dispatch(options: argparse.Namespace) -> int:
     if not words:
         raise InputError(f"Name the script to {options.command}.")
     if options.command == "run":
-        return run.run(words[0], words[1:], module=options.module, cpu=options.cpu)
+        return run.run(words[0], words[1:], module=options.module, cpu=options.cpu, stock=options.stock)
     return launch.launch(words[0], words[1:], workers=options.workers, servers=options.servers, grace=options.grace)
 
 

@@ -1,4 +1,4 @@
-"""`mxtrain run`: an unchanged MXNet script on today's Python and NumPy."""
+"""`mxtrain run`: an unchanged MXNet script on today's Python and NumPy, with MXNet's faulty kernels corrected."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ import collections
 import collections.abc
 import contextlib
 import io
+import multiprocessing.spawn
 import os
 import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mxtrain.errors import InputError
 from mxtrain.runtime import repairs
@@ -29,16 +32,16 @@ def read_script(script: str) -> bytes:
         raise InputError(f"The script {script} can't be read: {error.strerror}.") from None
 
 
-def run(script: str, args: Sequence[str] = (), *, module: bool = False, cpu: bool = False) -> int:
+def run(script: str, args: Sequence[str] = (), *, module: bool = False, cpu: bool = False, stock: bool = False) -> int:
     """Run a script or a module as this process's main program, as `python` would, and return its exit code.
 
-    With `cpu`, each `mx.gpu(i)` is `mx.cpu(i)`.
+    With `cpu`, each `mx.gpu(i)` is `mx.cpu(i)`. With `stock`, MXNet's faulty kernels are left uncorrected.
     """
     source = b"" if module else read_script(script)
     if cpu:  # In the environment, so that it holds for the processes that the script starts.
         os.environ.update({repairs.CPU_ONLY: "1", "CUDA_VISIBLE_DEVICES": ""})
         print("mxtrain run: running on the CPU; each mx.gpu(i) in the script is mx.cpu(i).", file=sys.stderr)
-    _restore_old_names()
+    _prepare(stock)
     # runpy's public functions take `__main__` away while the script's threads and exit handlers may still need it.
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
@@ -67,6 +70,20 @@ def run(script: str, args: Sequence[str] = (), *, module: bool = False, cpu: boo
     return 0
 
 
+def _prepare(stock: bool) -> None:
+    """Set this process up for the script, and each one that `multiprocessing` starts from it without a fork."""
+    _restore_old_names()
+    if not stock:
+        _correct_kernels()
+
+    class Preparation:
+        def __reduce__(self) -> tuple[object, tuple[bool]]:  # A child unpickles this ahead of importing the script.
+            return _prepare, (stock,)
+
+    for_child = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: for_child(name) | {"mxtrain": Preparation()}
+
+
 def _restore_old_names() -> None:
     """MXNet is left for the script to import, since many set its environment variables first."""
     import numpy
@@ -77,6 +94,40 @@ def _restore_old_names() -> None:
     for name in collections.abc.__all__:  # collections.Iterable and its kin went in Python 3.10
         if name in vars(collections.abc):
             vars(collections).setdefault(name, vars(collections.abc)[name])
+
+
+def _correct_kernels() -> None:
+    """Patch MXNet as soon as it is imported."""
+    if "mxnet" in sys.modules:
+        _patch_mxnet()
+    else:
+        sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == "mxnet" else None
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _patch_mxnet()
+
+
+def _patch_mxnet() -> None:
+    from mxtrain.backends.autograd import patches
+
+    def hooks() -> Any:  # Not imported sooner, since one of its own modules may be what is importing MXNet.
+        from mxtrain.backends.autograd.corrector import Corrector
+
+        return Corrector().hooks
+
+    patches.install_for_good(hooks)
 
 
 def _report(error: BaseException) -> int:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
+import mxnet as mx
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mxtrain.errors import ShapeError
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
 
 CONVOLUTIONS = ("Convolution", "Deconvolution")
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal")
-# No gradient passes through these.
-_CONSTANT = frozenset(
-    {"BlockGrad", "zeros_like", "ones_like", "shape_array", "size_array", "argmax", "argmin", "argsort", "one_hot"}
+RELUS = frozenset({"relu", "_npx_relu"})
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal", "less", "less_equal")
+_STEPS = ("argmax", "argmin", "argsort", "sign", "ceil", "floor", "rint", "trunc", "fix")
+# The operators through which no gradient passes
+NO_GRADIENT = frozenset(
+    {"BlockGrad", "zeros_like", "ones_like", "_npi_full_like", "shape_array", "size_array", "one_hot", "round"}
+    | {prefix + name for name in _STEPS for prefix in ("", "_npi_")}
     | {form.format(name) for name in _COMPARISONS for form in ("_{}", "_{}_scalar", "broadcast_{}")}
+    | {form.format(name) for name in _COMPARISONS for form in ("_npi_{}", "_npi_{}_scalar")}
 )
-# These write their output and their input's gradient in the plain layout, whichever layout they get. An operator that
-# may work in place, as a broadcast does, can't be among them: its output then keeps the input's layout.
+# The operators that write their output and their input's gradient in the plain layout, whichever layout they get. One
+# that may work in place, as a broadcast does, can't be among them: its output then keeps the input's layout.
 _PLAIN = frozenset(
     {
         *("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "transpose", "SwapAxis", "slice_axis"),
@@ -46,6 +51,34 @@ class Setting:
     is_call: bool = False  # The graph is one call under autograd, so unseen code reads its inputs and outputs.
     among_convolutions: bool = False  # That code has convolutions, so it may use any layout.
     views: Collection[str] = ()  # The variables that may be reshaped or sliced views of other arrays
+    accumulated: Collection[str] = ()  # The variables whose gradients are added to an array, as with grad_req="add"
+
+
+class UnknownShapeError(ShapeError, KeyError):
+    """A rule needs a shape that depends on the data's values."""
+
+    __str__ = ShapeError.__str__  # KeyError's would quote the message.
+
+
+class _Shapes(dict[Tensor, Shape]):
+    def __missing__(self, tensor: Tensor) -> Shape:
+        raise UnknownShapeError(
+            f"The shape of {tensor.node.name or tensor.node.op!r} can't be inferred, and a layer next to it needs that "
+            "to be computed correctly. If it depends on the data's values, write the net as a Gluon block."
+        )
+
+
+def _numpy_shapes(graph: Graph, given: Mapping[str, Shape]) -> dict[Tensor, Shape]:
+    """In NumPy mode, () and sizes of 0 are shapes like any other."""
+    tensors = graph.tensors()
+    symbol = Graph(tensors).symbol()
+    try:
+        shapes = symbol.infer_shape_partial(**{name: given[name] for name in symbol.list_inputs() if name in given})[1]
+    except mx.MXNetError:
+        return tensor_shapes(graph, given)  # It names the layer, or infers what it can.
+    known = {tensor: shape for tensor, shape in zip(tensors, shapes) if shape is not None and -1 not in shape}
+    # Inferring the shape of `hstack` erases those of its inputs.
+    return known | {x: given[x.node.name] for x in tensors if x.node.is_variable and x.node.name in given}
 
 
 class Facts:
@@ -60,7 +93,8 @@ class Facts:
 
     @functools.cached_property
     def shapes(self) -> dict[Tensor, Shape]:
-        return tensor_shapes(self.graph, self.setting.shapes)
+        infer = _numpy_shapes if mx.util.is_np_shape() else tensor_shapes
+        return _Shapes(infer(self.graph, self.setting.shapes))
 
     @property
     def has_shapes(self) -> bool:
@@ -86,16 +120,10 @@ class Facts:
         found: set[Node] = set()
         for node in self.graph.nodes():
             is_source = node.is_variable and node.name in self.setting.differentiated
-            passes_on = node.op not in _CONSTANT and any(tensor.node in found for tensor in node.inputs)
+            passes_on = node.op not in NO_GRADIENT and any(tensor.node in found for tensor in node.inputs)
             if is_source or passes_on:
                 found.add(node)
         return found
-
-    @functools.cached_property
-    def trained(self) -> list[Tensor]:
-        """The variables that get a gradient, smallest first."""
-        variables = [Tensor(node) for node in self.graph.nodes() if node.is_variable and node in self.differentiated]
-        return sorted(variables, key=lambda tensor: math.prod(self.shapes.get(tensor, ())))
 
     @functools.cached_property
     def near_convolutions(self) -> set[Node]:
@@ -153,13 +181,13 @@ def apply(rules: Iterable[Rule], graph: Graph, setting: Setting) -> bool:
     for rule in rules:
         if matched := rule.matches(facts):
             rewritten = {node: rule.rewrite(node, facts) for node in matched}
-            _settle_open_shapes(facts)
+            settle_open_shapes(facts)
             _substitute(graph, rewritten)
             facts = Facts(graph, setting)
     return facts is not first
 
 
-def _settle_open_shapes(facts: Facts) -> None:
+def settle_open_shapes(facts: Facts) -> None:
     """Write down the shapes that MXNet infers from a tensor's readers, since their replacements may not tell them."""
     for node in facts.graph.nodes():
         if node.is_variable:
@@ -196,14 +224,16 @@ def _substitute(graph: Graph, rewritten: Mapping[Node, Tensor | Sequence[Tensor]
 
 
 def _unsigned(tensor: Tensor) -> Tensor:
-    is_negation = tensor.node.op == "negative" or (tensor.node.op, tensor.node.option("scalar")) == ("_mul_scalar", -1)
-    return tensor.node.inputs[0] if is_negation else tensor
+    node = tensor.node
+    is_times_minus_one = node.op in ("_mul_scalar", "_npi_multiply_scalar") and node.option("scalar") == -1
+    return node.inputs[0] if is_times_minus_one or node.op in ("negative", "_npi_negative") else tensor
 
 
 def is_half_of_softplus(node: Node, facts: Facts) -> bool:
     """Gluon's logistic losses compute relu(x) + softrelu(-|x|). That is smooth, but both terms have no slope at 0."""
     sources = {node.inputs[0], _unsigned(node.inputs[0])}
-    magnitudes = [reader for x in sources for reader in facts.readers[x] if reader and reader.op == "abs"]
+    readers = [reader for x in sources for reader in facts.readers[x] if reader]
+    magnitudes = [reader for reader in readers if reader.op in ("abs", "_npi_absolute")]
     negations = [reader for size in magnitudes for reader in facts.readers[Tensor(size)] if reader]
     return node in facts.differentiated and any(
         reader and reader.option("act_type") == "softrelu" and _unsigned(Tensor(negation)).node is not negation

@@ -3,61 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import functools
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import mxtrain  # noqa: F401  It makes MXNet importable.
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from audit.case import Case
+from audit.calls import CallAudit
 from audit.cases import all_cases
 from audit.checks import Audit
+from audit.faults import not_needed
+from audit.numpy_cases import numpy_cases
 from audit.runners import RUNNERS
-
-PATIENCE = 120  # Seconds for one trial
-
-
-def _work(pipe: Connection, cases: list[Case], only: str, runner: str, start: tuple[int, int]) -> None:
-    """Announce each trial from `start` on, and then send its faults."""
-    for index, case in list(enumerate(cases))[start[0] :]:
-        audit = Audit(case)
-        for number, trial in enumerate(audit.trials):
-            if (index, number) >= start and re.search(only, str(trial)):
-                pipe.send((index, number, case.name, str(trial)))
-                pipe.send(audit.faults(trial, runner))
-    pipe.send(None)
-
-
-def _results(cases: list[Case], only: str, runner: str) -> Iterator[tuple[str, str, list[str]]]:
-    """Each trial's case, description and faults. Kernels can kill or hang a process, so a child runs them."""
-    start = (0, 0)
-    while True:
-        pipe, childs_end = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=_work, args=(childs_end, cases, only, runner, start))
-        child.start()
-        childs_end.close()
-        try:
-            while announced := pipe.recv():
-                index, number, name, trial = announced
-                try:
-                    faults = pipe.recv() if pipe.poll(PATIENCE) else None
-                except EOFError:
-                    faults = None
-                yield name, trial, ["the process died or hung"] if faults is None else faults
-                if faults is None or any("Error" in fault for fault in faults):  # An error can outlast its pass.
-                    start = index, number + 1
-                    break
-            else:
-                return
-        finally:
-            child.kill()
-            child.join()
+from audit.workers import results
 
 
 def main() -> int:
@@ -68,19 +29,31 @@ def main() -> int:
         "--runner",
         choices=RUNNERS,
         default="executors",
-        help="block and hybridized run under autograd; mxnet is uncorrected",
+        help="block and hybridized run under autograd; run is bind under `mxtrain run`; mxnet is uncorrected",
     )
+    parser.add_argument("--numpy", action="store_true", help="the functions of mx.np, as a script calls them")
+    parser.add_argument("--script", action="store_true", help="the classic operators, as a script calls them")
+    parser.add_argument("--needed", action="store_true", help="check that each correction's case fails without it")
     arguments = parser.parse_args()
-    failed: dict[str, list[str]] = defaultdict(list)
-    names = []
-    cases = [case for case in all_cases() if re.search(arguments.pattern, case.name)]
+    if arguments.needed:
+        spare = list(not_needed())
+        for fault in spare:
+            print(f"{fault.start} passes without {fault.correction}.")
+        return int(bool(spare))
+    as_script = arguments.numpy or arguments.script
+    cases = [
+        case for case in (numpy_cases() if arguments.numpy else all_cases()) if re.search(arguments.pattern, case.name)
+    ]
     cases = [case for case in cases if case.imperative or arguments.runner != "block"]
-    for name, trial, faults in _results(cases, arguments.trials, arguments.runner):
+    jobs = [(functools.partial(CallAudit if as_script else Audit, case), arguments.runner) for case in cases]
+
+    names, failed = [], set()
+    for name, trial, faults in results(jobs, arguments.trials):
         names.append(name)
         if faults:
             if name not in failed:
                 print(name)
-            failed[name].append(trial)
+            failed.add(name)
             print(f"    {trial}: {'; '.join(faults)}", flush=True)
     print(f"{len(set(names))} cases in {len(names)} trials. {len(failed)} cases have faults.")
     return int(bool(failed) or not names)

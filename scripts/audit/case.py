@@ -33,17 +33,25 @@ class Case:
     inputs: Mapping[str, Input]
     dtypes: Sequence[str] = ("float32", "float64")
     ties: bool = False  # The values sit on a kink, where only a shift of them all has a derivative.
+    smooth: bool = True  # It has a second derivative at these values.
     random: bool = False  # Training draws random numbers.
     differentiable: bool = True
     subsets: bool = True  # Try each subset of the variables frozen.
     imperative: bool = True  # Its operators can be called one by one, with the same result.
+    bindable: bool = True  # MXNet infers its outputs' shapes, as an executor needs.
     refused: bool = False  # The right answer is an error that names the layer.
+    unrolled: Callable[..., mx.sym.Symbol] | None = None  # Like `build`, without the control flow that has no formula
     formula: Callable[..., np.ndarray] | None = None  # Of `inputs`: what the whole Symbol is meant to compute
 
     @functools.cached_property
     def symbol(self) -> mx.sym.Symbol:
         with mx.name.NameManager():
             return self.build(*map(mx.sym.var, self.inputs))
+
+    @property
+    def meaning(self) -> mx.sym.Symbol:
+        """The Symbol that the reference computes."""
+        return self.unrolled(*map(mx.sym.var, self.inputs)) if self.unrolled else self.symbol
 
     @functools.cached_property
     def values(self) -> Values:
@@ -55,8 +63,8 @@ class Case:
                 values[name] = random.normal(size=given)
             else:
                 values[name] = given.values if isinstance(given, Constant) else np.array(given, float)
-        arguments, _, states = self.symbol.infer_shape(**{name: value.shape for name, value in values.items()})
-        for name, shape in zip(self.symbol.list_arguments() + self.states, arguments + states, strict=True):
+        arguments, _, states = self.meaning.infer_shape(**{name: value.shape for name, value in values.items()})
+        for name, shape in zip(self.meaning.list_arguments() + self.states, arguments + states, strict=True):
             if name not in values:
                 values[name] = (
                     random.uniform(0.5, 1.5, shape) if name.endswith("_var") else random.normal(0, 0.4, shape)

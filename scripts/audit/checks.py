@@ -18,13 +18,17 @@ from mxtrain.errors import MXTrainError
 TOLERANCE = {"float16": 2e-2, "float32": 2e-4, "float64": 2e-5}
 
 
-def _row(outputs: list[np.ndarray]) -> np.ndarray:
+def as_row(outputs: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([output.ravel() for output in outputs])[None]
 
 
-def _differs(what: str, found: np.ndarray, wanted: np.ndarray, tolerance: float, floor: float = 0) -> Iterator[str]:
-    errors = np.nan_to_num(abs(found - wanted), nan=np.inf).ravel()
-    if errors.max() > tolerance * max(abs(wanted).max() or 1, floor):
+def differs(what: str, found: np.ndarray, wanted: np.ndarray, tolerance: float, floor: float = 0) -> Iterator[str]:
+    """Where NaN or an infinity is wanted, only the same will do."""
+    is_same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+    with np.errstate(invalid="ignore"):
+        errors = np.where(is_same, 0, np.nan_to_num(abs(found - wanted), nan=np.inf, posinf=np.inf)).ravel()
+    largest = abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    if errors.max(initial=0) > tolerance * max(largest or 1, floor):
         yield f"{what}: {found.flat[errors.argmax()]:.6g} for {wanted.flat[errors.argmax()]:.6g}"
 
 
@@ -32,19 +36,19 @@ class Audit:
     """The right answers for one case."""
 
     def __init__(self, case: Case) -> None:
-        self.case, self._reference = case, Reference(case.symbol)
+        self.case, self._reference = case, Reference(case.meaning)
         self._predicted = self._reference(case.values, training=False)
         self._trained = self._reference(case.values, training=True)
-        self._above = np.random.default_rng(1).integers(2, 17, _row(self._trained.outputs).shape) / 8
+        self._above = np.random.default_rng(1).integers(2, 17, as_row(self._trained.outputs).shape) / 8
         self._above *= np.random.default_rng(2).choice([-1, 1], self._above.shape)
 
     @property
     def trials(self) -> list[Trial]:
-        return list(trials(self.case, self._trained.outputs))
+        return list(trials(self.case, self._trained.outputs)) if self.case.bindable else []
 
     def _loss(self, values: Values) -> float:
         result = self._reference(values, training=True)
-        return (_row(result.outputs) * self._above).sum() if result.head_loss is None else result.head_loss
+        return (as_row(result.outputs) * self._above).sum() if result.head_loss is None else result.head_loss
 
     def _slopes(self, loss: Callable[[Values], float], name: str, step: float) -> np.ndarray:
         values, slopes = self.case.values, []
@@ -75,7 +79,7 @@ class Audit:
         runner = RUNNERS[kind](net, trial, above.size)
         if case.formula:
             meant = case.formula(*(case.values[name] for name in case.inputs))
-            yield from _differs("formula", _row(self._predicted.outputs), np.ravel(meant)[None], tolerance)
+            yield from differs("formula", as_row(self._predicted.outputs), np.ravel(meant)[None], tolerance)
         found = list(self._pass_faults(runner, net.values, trial))
         yield from found
         if not (found or trial.frozen or case.random):  # Nothing may be left of a pass on other values.
@@ -88,19 +92,21 @@ class Audit:
         tolerance, above = TOLERANCE[trial.dtype], self._above.astype(trial.dtype)
         runner.load(values)
         if not trial.frozen:
-            yield from _differs("prediction", runner.predict(above), _row(self._predicted.outputs) * above, tolerance)
+            yield from differs("prediction", runner.predict(above), as_row(self._predicted.outputs) * above, tolerance)
         if self.case.random:
             yield from self._random_faults(runner, values, trial)
             return
         output, arrays = runner.train(above)
-        yield from _differs("output", output, _row(self._trained.outputs) * self._above, tolerance)
+        yield from differs("output", output, as_row(self._trained.outputs) * self._above, tolerance)
         for name, wanted in self._trained.states.items():
-            yield from _differs(name, arrays[name], wanted, tolerance)
+            yield from differs(name, arrays[name], wanted, tolerance)
         largest = max((abs(slopes).max() for slopes in self._gradients.values()), default=0)
+        if not np.isfinite(largest):
+            yield "the case has no finite gradient to compare with"
         for name, wanted in self._gradients.items():
             if name not in trial.frozen:
                 found = directions(self.case.values[name], self.case.ties) @ arrays[name].ravel()
-                yield from _differs(f"gradient of {name}", found, wanted, tolerance, max(largest / 20, 0.02))
+                yield from differs(f"gradient of {name}", found, wanted, tolerance, max(largest / 20, 0.02))
 
     def _random_faults(self, runner: OnSession | OnMXNet, values: Values, trial: Trial) -> Iterator[str]:
         """With the seed held, the gradient must be that of the runner's own output."""
@@ -111,8 +117,10 @@ class Audit:
             return runner.train(above, update=False)[0].sum(dtype=float)
 
         output, arrays = runner.train(above, update=False)
-        if np.allclose(output, _row(self._predicted.outputs) * above, atol=1e-4):
+        if not np.isfinite(output).all():
+            yield "training gives NaN or an infinity"
+        if np.allclose(output, as_row(self._predicted.outputs) * above, atol=1e-4):
             yield "training gives the same as prediction"
         for name in set(self.case.learnable) - set(trial.frozen):
             found = directions(values[name], ties=False) @ arrays[name].ravel()
-            yield from _differs(f"gradient of {name}", found, self._slopes(loss, name, 1e-3), 2e-2, 0.1)
+            yield from differs(f"gradient of {name}", found, self._slopes(loss, name, 1e-3), 2e-2, 0.1)

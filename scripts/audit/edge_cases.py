@@ -79,6 +79,34 @@ def _others() -> Iterator[Case]:
     yield layer("stack", (2, 3), axis=0)
 
 
+def _control_flow() -> Iterator[Case]:
+    """A faulty layer in each kind of body. The loops read `clip`'s input at each step, which adds up its gradient."""
+    sym, inputs = mx.sym, {"data": (2, 3, 4), "state": (3, 4), "slope": [0.25]}
+
+    def step(x: sym.Symbol, slope: sym.Symbol) -> sym.Symbol:
+        return sym.tanh(sym.LeakyReLU(sym.broadcast_add(x, slope.clip(-1, 1)), slope * 2, act_type="prelu") * 3)
+
+    def each(data: sym.Symbol, state: sym.Symbol, slope: sym.Symbol) -> sym.Symbol:
+        return sym.contrib.foreach(lambda x, h: (x * h, step(x + h, slope)), data, state)[1]
+
+    def each_unrolled(data: sym.Symbol, state: sym.Symbol, slope: sym.Symbol) -> sym.Symbol:
+        first, second = data.split(num_outputs=2, axis=0, squeeze_axis=True)
+        return step(second + step(first + state, slope), slope)
+
+    def twice(state: sym.Symbol, slope: sym.Symbol) -> sym.Symbol:
+        start = [sym.zeros(1), state]
+        return sym.contrib.while_loop(lambda i, _: i < 2, lambda i, h: ([], [i + 1, step(h, slope)]), start, 3)[1][1]
+
+    def chosen(state: sym.Symbol, slope: sym.Symbol) -> sym.Symbol:
+        return sym.contrib.cond(slope > 0, lambda: step(state, slope), lambda: sym.broadcast_mul(state, slope))
+
+    options = {"dtypes": ("float32",), "imperative": False}
+    yield Case("PReLU in foreach", each, inputs, unrolled=each_unrolled, **options)
+    inputs, options = {name: inputs[name] for name in ("state", "slope")}, options | {"bindable": False}
+    yield Case("PReLU in while_loop", twice, inputs, unrolled=lambda h, slope: step(step(h, slope), slope), **options)
+    yield Case("PReLU in cond", chosen, inputs, unrolled=step, **options)
+
+
 def edges() -> Iterator[Case]:
-    for table in (_convolutions, _pooling, _recurrent, _others):
+    for table in (_convolutions, _pooling, _recurrent, _others, _control_flow):
         yield from (case.but("(edge)", subsets=False) for case in table())

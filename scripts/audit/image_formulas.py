@@ -83,7 +83,8 @@ def pooling(x, kernel=(), stride=(), pad=(), pool_type="max", pooling_convention
             )
         else:
             power = options.get("p_value", 1)
-            value = (window**power).sum(2) ** (1 / power)
+            total = (window**power).sum(2)
+            value = np.sign(total) * abs(total) ** (1 / power)
         output[(..., *position)] = value
     return output
 

@@ -48,9 +48,13 @@ def reused_buffers() -> Iterator[Case]:
         x = sym.BatchNorm(conv(data), name="first").clip(0, 1)
         return conv(sym.BatchNorm(conv(x, 2), name="second").clip(0, 1))
 
+    def stopped(data: mx.sym.Symbol) -> mx.sym.Symbol:
+        return conv(conv(conv(conv(data) * 2 > 0, 2)))
+
     for like in sym.zeros_like, sym.ones_like:
         yield Case(f"{like.__name__} of a reused buffer", functools.partial(filled, like=like), data, SINGLE)
     yield Case("reshape_like of a reused buffer", functools.partial(filled, like=reshaped), data, SINGLE)
+    yield Case("a Convolution whose gradient is known to be zero", stopped, data, SINGLE)
     yield Case("BatchNorms of reused buffers", frozen, data, SINGLE)
 
 
@@ -95,6 +99,13 @@ def handed_on() -> Iterator[Case]:
 
     yield Case(
         "BatchNorms of one pixel and of its row", normalised_twice, {"data": (8, 3, 3, 3)}, SINGLE, subsets=False
+    )
+
+    def reshaped(data: mx.sym.Symbol) -> mx.sym.Symbol:
+        return _pointwise(mx.sym.BatchNorm(data, fix_gamma=False).reshape((2, 16, 0, 0)), 2)
+
+    yield Case(
+        "Reshape between a BatchNorm and a Convolution", reshaped, {"data": (1, 32, 4, 4)}, SINGLE, subsets=False
     )
 
 

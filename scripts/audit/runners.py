@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import mxnet as mx
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from audit.case import Values, operator_in
 from audit.trials import Net, Trial
 from mxtrain import Session, Spec
-from mxtrain.graph.nodes import Graph, Node
+from mxtrain.backends.autograd.corrector import Corrector
+from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.shapes import tensor_dtypes, tensor_shapes
 from mxtrain.runtime import private
 
@@ -23,37 +25,42 @@ def _call(node: Node, inputs: list[mx.nd.NDArray], options: dict[str, str]) -> m
     return operator_in(mx.nd, node.op)(*inputs, **options)
 
 
+def call_in_turn(graph: Graph, arrays: Mapping[str, mx.nd.NDArray]) -> list[mx.nd.NDArray]:
+    """Call a graph's operators one by one."""
+    shapes, computed = tensor_shapes(graph, {name: array.shape for name, array in arrays.items()}), {}
+    for node in graph.nodes():
+        inputs = [computed[tensor.node][tensor.output] for tensor in node.inputs]
+        options = {key: text for key, text in node.options.items() if not key.startswith("__")}
+        if node.op == "_zeros":  # A Symbol may leave the batch size open.
+            options["shape"] = str(shapes[Tensor(node)])
+        if node.is_variable:
+            result = arrays[node.name]
+        elif node.op == "Reshape" and not node.option("reverse"):
+            result = inputs[0].reshape(node.option("shape"))  # As people write it: a view
+        else:
+            result = _call(node, inputs, options)
+        computed[node] = result if isinstance(result, list) else [result]
+    return [computed[tensor.node][tensor.output] for tensor in graph.outputs]
+
+
 class Replay(mx.gluon.Block):
     """A plain Block that calls a Symbol's operators one by one."""
 
-    def __init__(self, symbol: mx.sym.Symbol, size: int) -> None:
+    def __init__(self, symbol: mx.sym.Symbol) -> None:
         super().__init__(prefix="")
         self._graph = Graph.parse(symbol)
-        for tensor, shape in tensor_shapes(self._graph, {"above": (1, size)}).items():
-            if tensor.node.op == "_zeros":  # A Symbol may leave the batch size open.
-                tensor.node.options["shape"] = str(shape)
         for name in dict.fromkeys(symbol.list_inputs()).keys() - {"above"}:
             self.params.get(name, allow_deferred_init=True, differentiable=name not in symbol.list_auxiliary_states())
 
     def forward(self, above: mx.nd.NDArray) -> mx.nd.NDArray:
-        computed = {}
-        for node in self._graph.nodes():
-            inputs = [computed[tensor.node][tensor.output] for tensor in node.inputs]
-            options = {key: text for key, text in node.options.items() if not key.startswith("__")}
-            if node.is_variable:
-                result = above if node.name == "above" else self.params[node.name].data()
-            elif node.op == "Reshape" and not node.option("reverse"):
-                result = inputs[0].reshape(node.option("shape"))  # As people write it: a view
-            else:
-                result = _call(node, inputs, options)
-            computed[node] = result if isinstance(result, list) else [result]
-        return computed[self._graph.outputs[0].node][0]
+        arrays = {name: parameter.data() for name, parameter in self.params.items()}
+        return call_in_turn(self._graph, arrays | {"above": above})[0]
 
 
-def _as_block(net: Net, trial: Trial, size: int, hybridized: bool) -> mx.gluon.Block:
+def _as_block(net: Net, trial: Trial, hybridized: bool) -> mx.gluon.Block:
     product = net.symbol.get_children()[0]
     above = mx.sym.var("above", dtype=trial.dtype)
-    block = mx.gluon.SymbolBlock(product, above) if hybridized else Replay(product, size)
+    block = mx.gluon.SymbolBlock(product, above) if hybridized else Replay(product)
     dtypes = tensor_dtypes(Graph.parse(product), {"above": trial.dtype})
     for tensor, dtype in dtypes.items():
         if tensor.node.name in net.values:
@@ -69,7 +76,7 @@ class OnSession:
     def __init__(self, net: Net, trial: Trial, size: int, kind: str = "executors") -> None:
         options = {"net": net.symbol}
         if kind != "executors":
-            options = {"net": _as_block(net, trial, size, kind == "hybridized"), "loss": lambda x: x, "trace": False}
+            options = {"net": _as_block(net, trial, kind == "hybridized"), "loss": lambda x: x, "trace": False}
         self.session = Session(
             **options,
             inputs={"above": Spec((1, size), trial.dtype)},
@@ -93,11 +100,11 @@ class OnSession:
 
 
 class OnMXNet:
-    """A plain executor, which shows the faults that mxtrain corrects."""
+    """An executor from `simple_bind`: MXNet's own, or the `corrected` one of `mxtrain run`."""
 
-    def __init__(self, net: Net, trial: Trial, size: int) -> None:
+    def __init__(self, net: Net, trial: Trial, size: int, corrected: bool = False) -> None:
         self._learnable = net.learnable
-        with private.unfused():
+        with Corrector().installed() if corrected else private.unfused():
             self.executor = net.symbol.simple_bind(
                 mx.cpu(), dict.fromkeys(net.learnable, "write"), {"above": trial.dtype}, above=(1, size)
             )
@@ -124,4 +131,4 @@ class OnMXNet:
 
 
 RUNNERS = {kind: functools.partial(OnSession, kind=kind) for kind in ("executors", "block", "hybridized")}
-RUNNERS["mxnet"] = OnMXNet
+RUNNERS |= {"run": functools.partial(OnMXNet, corrected=True), "mxnet": OnMXNet}

@@ -51,6 +51,7 @@ def elementwise() -> Iterator[Case]:
         yield layer(f"broadcast_{kind}", (3, 1, 2), (1, 4, 2))
     yield layer("broadcast_power", between(0.5, 2, 3, 4), (1, 4))
     yield layer("broadcast_power", [[0, 0, 2]], Constant([[0, 2, 0]])).but("at zero")
+    yield layer("broadcast_hypot", [[0, 3, 0]], [[0, 4, 2]]).but("of zeros", smooth=False)
     for count in (1, 2, 5):
         yield layer("add_n", *[IMAGE] * count)
     yield _on_itself("add_n", IMAGE, 3)
@@ -73,8 +74,8 @@ def reductions() -> Iterator[Case]:
         yield layer(operator, [[2, 2, 2], [1, 3, 3], [1, 1, 3]], **options).but("ties", ties=True)
     for order, options in product([1, 2], [{}, {"axis": 1}, {"axis": -1, "keepdims": True}]):
         yield layer("norm", (2, 3, 4), ord=order, **options)
-    yield layer("norm", [[0, 0, 0], [1, 2, 2]], axis=1).but("of zeros")
-    yield layer("norm", [[0, 1, -2]], ord=1, axis=1).but("of zeros")
+    yield layer("norm", [[0, 0, 0], [1, 2, 2]], axis=1).but("of zeros", smooth=False)
+    yield layer("norm", [[0, 1, -2]], ord=1, axis=1).but("of zeros", smooth=False)
     for transpose_a, transpose_b in product([False, True], repeat=2):
         yield layer("dot", (3, 3), (3, 3), transpose_a=transpose_a, transpose_b=transpose_b)
         yield layer("batch_dot", (2, 3, 3), (2, 3, 3), transpose_a=transpose_a, transpose_b=transpose_b)
@@ -114,6 +115,7 @@ def indexing() -> Iterator[Case]:
         yield layer("sort", (3, 4), axis=axis, is_ascend=ascending)
         yield layer("topk", (3, 4), axis=axis, k=2, ret_typ="value", is_ascend=ascending)
         yield layer("argsort", (3, 4), axis=axis, is_ascend=ascending).but(differentiable=False, dtypes=("float32",))
+    yield layer("sort", (2, 4))
     yield layer("argmax", (3, 4), axis=1).but(differentiable=False)
 
 

@@ -28,7 +28,7 @@ UNARY = {
 }
 BINARY = {
     **{"add": np.add, "plus": np.add, "sub": np.subtract, "minus": np.subtract, "mul": np.multiply, "div": np.divide},
-    **{"maximum": np.maximum, "minimum": np.minimum, "power": np.power},
+    **{"maximum": np.maximum, "minimum": np.minimum, "power": np.power, "hypot": np.hypot},
     **{"greater": np.greater, "lesser": np.less, "equal": np.equal},
     "rminus": lambda x, y: y - x,
     "rdiv": lambda x, y: y / x,

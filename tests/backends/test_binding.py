@@ -96,3 +96,15 @@ def test_float16_on_a_cpu_is_refused_before_it_runs():
 def test_an_absent_gpu_is_an_error(call):
     with pytest.raises(mt.ContextError, match="gpu:99 can't be used"):
         call(mlp(), SHAPES, context="gpu:99")
+
+
+def test_ids_and_labels_out_of_range_are_refused():
+    net = S.SoftmaxOutput(S.Embedding(S.var("ids"), input_dim=5, output_dim=3, name="table"), name="head")
+    executor = mt.bind(net, {"ids": (2,)}).reshape(ids=(1,), head_label=(1,))
+    executor.arg_dict["head_label"][:] = 3
+    assert executor.forward(ids=np.array([4]))[0].shape == (1, 3)  # Inference reads no label.
+    with pytest.raises(mt.InputError, match="head_label holds 3.0"):
+        executor.forward(is_train=True)
+    with pytest.raises(mt.InputError, match="ids holds 999 .* 'table'"):
+        executor.forward(ids=np.array([999]))
+    assert executor.arg_dict["ids"].asscalar() == 4

@@ -1,15 +1,16 @@
 """The corrections give the right values, and leave the user's graph as it is."""
 
-import logging
+from pathlib import Path
 
-import attrs
+import audit
 import mxnet as mx
 import numpy as np
 import pytest
-from audit.cases import all_cases
-from audit.checks import Audit
-from audit.trials import Trial
-from nets import S
+from audit.calls import CallAudit
+from audit.checks import Audit, differs
+from audit.faults import FAULTS, cases
+from audit.numpy_cases import NumpyCase
+from nets import S, assert_close, values
 
 import mxtrain as mt
 from mxtrain.backends.mxnet import corrections
@@ -17,110 +18,43 @@ from mxtrain.graph.nodes import Graph
 from mxtrain.graph.rules import Setting, apply
 from mxtrain.graph.shapes import variable_shapes
 
-CASES = {case.name: case for case in all_cases()}
-DOUBLE = Trial("float64")
-LSTM = "RNN 4x3x2 state_size=3 state_outputs=True mode=lstm num_layers=2 bidirectional=True"
-DECONVOLUTION = "num_filter=6 num_group=2 no_bias=False"
-ONLY_ONE_TRAINED = Trial(frozen=("data", *(f"convolution{index}_weight" for index in range(3))))
-NORMS = ("first_gamma", "first_beta", "second_gamma")
 
-# For each fault, the start of a case's name, and a trial that MXNet alone gets wrong.
-FAULTS = [
-    ("FullyConnected 4x3", Trial(frozen=("layer_weight",))),
-    ("LeakyReLU 2x8x3x3 act_type=prelu", Trial()),
-    ("LeakyReLU 3x5 act_type=selu", Trial()),
-    ("LeakyReLU 3x5 act_type=elu slope=-0.5", DOUBLE),
-    ("LeakyReLU rrelu", Trial()),
-    ("Dropout 3x4 p=1", Trial()),
-    ("gluon.SigmoidBinaryCrossEntropyLoss at zero", Trial()),
-    ("BatchNorm 4x3 fix_gamma=False", Trial(frozen=("data", "layer_gamma", "layer_beta"))),
-    ("BatchNorm 3x16x4 fix_gamma=False", Trial(surroundings="between")),
-    ("BatchNorm_v1 3x16x4", Trial()),
-    ("_contrib_BatchNormWithReLU 2x8x3x3", Trial(surroundings="before")),
-    ("_contrib_SyncBatchNorm 2x3x4x8", Trial()),
-    ("LRN 2x8x3x4", Trial(surroundings="before")),
-    ("LRN 2x3x3x4", DOUBLE),
-    ("Convolution 2x6x5x3", Trial()),
-    ("Deconvolution 2x3x7 num_filter=4 kernel=(3,) stride=(2,) target_shape", Trial()),
-    (f"Deconvolution 2x4x7 {DECONVOLUTION} kernel=(3,) stride=(2,) dilate", DOUBLE),
-    (f"Deconvolution 2x4x4x5x4 {DECONVOLUTION}", DOUBLE),
-    ("Deconvolution with a computed weight", Trial()),
-    ("Pooling 1x2x3x3 kernel=(2,2) stride=(2,2) pooling_convention=full pool_type=avg", Trial()),
-    ("Pooling 2x3x4x4 global_pool=True kernel=(2,)", Trial()),
-    ("Pooling 1x1x4", Trial()),
-    ("_contrib_BilinearResize2D 2x8x4x5 height=1 width=1 align_corners=False", Trial()),
-    ("softmax 2x8x4 axis=-1", Trial(surroundings="after")),
-    ("SoftmaxActivation 2x8x4 mode=instance", Trial()),
-    ("softmax_cross_entropy 2x2", Trial()),
-    ("SoftmaxOutput 2x3x4 2x3x4 use_ignore=True", Trial()),
-    ("SoftmaxOutput 2x3x4 2x4 smooth_alpha", Trial()),
-    ("SoftmaxOutput 4x3 4 out_grad", Trial()),
-    ("SoftmaxOutput 4x3 4 ", Trial(surroundings="shared")),
-    ("clip", Trial(surroundings="shared")),
-    (f"{LSTM} use_sequence_length", Trial()),
-    ("RNN 4x3x2 state_size=4 p=0.5 mode=lstm", Trial(frozen=("state", "state_cell", "layer_parameters"))),
-    ("RNN 4x3x2 state_size=4 projection_size=3", Trial()),
-    ("RNN 4x3x2 state_size=3 lstm_state_clip_min", Trial()),
-    ("RNN 4x3x4 state_size=4 mode=gru", Trial("float64", ("layer_parameters",))),
-    ("RNN 4x8x2 mode=gru", Trial(surroundings="after")),
-    ("SequenceLast 4x8x2 axis=0", Trial()),
-    ("max 3x3 axis=1 ties", Trial()),
-    ("prod 3x3 axis=1 with zeros", Trial()),
-    ("norm 2x3 axis=1 of zeros", Trial()),
-    ("_power_scalar 1x4 scalar=0", Trial()),
-    ("broadcast_power 1x3 1x3 at zero", Trial()),
-    ("gather_nd 3x4 1x3", Trial()),
-    ("reverse 2x8x3x2 axis=-1", Trial()),
-    ("mean 2x4096 axis=1 in float16", Trial("float16")),
-    ("softmax 2x4096 in float16", Trial("float16")),
-    ("Concat 2x3x3x2 2x5x3x2 dim=1", Trial(surroundings="before")),
-    ("Deconvolution 2x16x4x4 num_filter=1 num_group=1 no_bias=False kernel=(4,4)", Trial()),
-    ("Deconvolution 2x32x4 num_filter=2 num_group=2", Trial(frozen=("layer_weight",))),
-    ("Convolution 2x16x4x4x4 num_filter=32 num_group=1 no_bias=False kernel=(4,4,4)", Trial()),  # With AVX-512
-    ("Deconvolution 2x16x2x2x2", Trial()),  # Likewise
-    *((f"{name}_like of a reused", ONLY_ONE_TRAINED) for name in ("zeros", "ones", "reshape")),
-    ("BatchNorms of reused", attrs.evolve(ONLY_ONE_TRAINED, frozen=(*ONLY_ONE_TRAINED.frozen, *NORMS))),
-    ("Flatten of a volume, then Reshape", Trial()),
-    ("Reshape of a volume, then Activation", Trial()),
-    ("softmax after a broadcast in 2-D", Trial()),
-    ("Flatten and softmax after a broadcast in 3-D", Trial()),
-    ("softmax after a Concat of one column", Trial()),
-    ("BatchNorm of the last axis after a Concat of one channel", Trial()),
-    ("BatchNorms of one pixel", Trial()),  # With AVX-512
-    ("reshape_like", Trial(surroundings="after")),
-    ("slice 2x16x3x2 begin=(0,3,1)", Trial(surroundings="after")),
-]
+@pytest.mark.parametrize("fault", FAULTS, ids=[fault.start.strip() for fault in FAULTS])
+def test_each_fault_is_corrected(fault):
+    assert fault.audit().faults(fault.trial, fault.runner) == []
 
 
-def audit(start):
-    return Audit(next(case for name, case in CASES.items() if name.startswith(start)))
+def test_each_correction_has_a_case():
+    assert [rule for rule in corrections.ALL if not any(fault.names(rule) for fault in FAULTS)] == []
 
 
-@pytest.mark.parametrize(("start", "trial"), FAULTS, ids=[start for start, _ in FAULTS])
-def test_each_fault_is_corrected(start, trial):
-    assert audit(start).faults(trial) == []
+def test_each_case_fails_without_its_correction(python):
+    """In a child, since some crash. Faults of the AVX-512 kernels are left out where those don't run."""
+    done = python(Path(audit.__file__).parent, "--needed")
+    assert (done.stdout, done.returncode) == ("", 0), done.stderr[-2000:]
 
 
-@pytest.mark.parametrize("index", [0, 1, 2, 7, 19, 38])
-def test_the_audit_sees_the_faults_in_mxnet_alone(index):
-    start, trial = FAULTS[index]
-    assert audit(start).faults(trial, "mxnet") != []
+@pytest.mark.parametrize(
+    ("found", "wanted", "agree"), [(1, np.nan, False), (np.nan, 1, False), (1, np.inf, False), (np.inf, np.inf, True)]
+)
+def test_the_audit_accepts_no_other_value_for_nan_or_infinity(found, wanted, agree):
+    assert (not list(differs("output", np.array([found, 2.0]), np.array([wanted, 2.0]), 1e-4))) == agree
 
 
 def test_a_sample_of_the_audit_finds_nothing():
     random = np.random.default_rng(0)
-    for name in random.choice(list(CASES), 15, replace=False):
-        checked = Audit(CASES[name])
+    for index in random.choice(len(cases()), 20, replace=False):
+        case = cases()[index]
+        checked = CallAudit(case) if isinstance(case, NumpyCase) or not case.bindable else Audit(case)
         trial = checked.trials[random.integers(len(checked.trials))]
-        assert checked.faults(trial) == [], (name, trial)
+        assert checked.faults(trial) == [], (case.name, trial)
 
 
-@pytest.mark.parametrize("runner", ["block", "hybridized"])
-@pytest.mark.parametrize(
-    ("start", "trial"), [*FAULTS[:3], FAULTS[7], FAULTS[14], ("Pooling 2x8x6x5", Trial(surroundings="reshaped"))]
-)
-def test_faults_are_corrected_under_autograd(start, trial, runner):
-    assert audit(start).faults(trial, runner) == []
+@pytest.mark.parametrize("runner", ["block", "hybridized", "run"])
+@pytest.mark.parametrize("correction", ["_bias_apart", "_prelu", "_with_updates_in_forward", "_has_channels_last"])
+def test_faults_are_corrected_under_autograd_and_in_a_script(correction, runner):
+    fault = next(fault for fault in FAULTS if fault.correction == correction)
+    assert fault.audit().faults(fault.trial, runner) == []
 
 
 def test_a_convolution_behind_a_block_grad_gets_a_gradient_of_zero():
@@ -195,10 +129,58 @@ def test_bind_corrects_and_keeps_the_symbols_arguments():
     assert executor.grad_arrays[1].asnumpy().tolist() == [6, 7, 6, 6]
 
 
-def test_bind_warns_of_statistics_that_cannot_move(caplog):
-    with caplog.at_level(logging.WARNING):
-        mt.bind(S.BatchNorm(S.var("data"), name="norm"), {"data": (2, 1)}, frozen=["norm_gamma", "norm_beta"])
-    assert "statistics of norm" in caplog.text
+def test_bind_moves_the_statistics_of_a_frozen_net_only_in_training():
+    net = S.MakeLoss(S.BatchNorm(S.var("data"), name="norm"))
+    executor = mt.bind(net, {"data": (2, 1)}, frozen=["norm_gamma", "norm_beta"])
+    executor.forward(is_train=True, data=np.array([[8], [12]]))
+    executor.backward()
+    moved = values(executor.aux_dict)
+    assert_close(moved, {"norm_moving_mean": np.array([1.0]), "norm_moving_var": np.array([0.9 + 0.4])})
+    np.testing.assert_allclose(executor.forward()[0].asnumpy().ravel(), np.array([7, 11]) / 1.301**0.5, rtol=1e-6)
+    assert_close(executor.aux_dict, moved, 0)
+
+
+def test_an_executor_from_bind_is_corrected_after_a_reshape():
+    x = S.var("data") * 1
+    net = S.MakeLoss(S.Pooling(x, kernel=(2,), stride=(2,), pool_type="avg", pooling_convention="full"))
+    executor = mt.bind(net, {"data": (1, 1, 4)}, input_grads=True).reshape(data=(1, 1, 3))
+    executor.forward(is_train=True)
+    executor.backward()
+    assert executor.grad_dict["data"].asnumpy().ravel().tolist() == [0.5, 0.5, 1]
+
+
+def test_bind_refuses_a_gradient_from_above_that_a_head_would_drop():
+    executor = mt.bind(S.SoftmaxOutput(S.var("data"), out_grad=True, name="head"), {"data": (1, 2)}, input_grads=True)
+    executor.forward(is_train=True)
+    with pytest.raises(mt.InputError, match="'head' has out_grad=True"):
+        executor.backward(mx.nd.ones((1, 2)))
+
+
+class Twice(mx.gluon.HybridBlock):
+    """One BatchNorm on two inputs, side by side or in a chain."""
+
+    def __init__(self, chained):
+        super().__init__()
+        self.norm, self.chained = mx.gluon.nn.BatchNorm(in_channels=1), chained
+
+    def hybrid_forward(self, F, x):
+        first = self.norm(x)
+        return self.norm(first * 3 + 10) if self.chained else first + self.norm(x * 3 + 10)
+
+
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize(("trace", "hybridized"), [(True, False), (False, False), (False, True)])
+def test_a_batch_norm_that_is_used_twice_takes_its_batches_in_order(chained, trace, hybridized):
+    block = Twice(chained)
+    block.hybridize(hybridized)
+    trainer = mt.Session(block, {"data": (2, 1)}, loss=mx.gluon.loss.L2Loss(), optimizer=mt.SGD(0), trace=trace)
+    mean, variance = 0, 1
+    for _ in range(3):
+        trainer.step({"data": [[-1], [1]], "label": [[0], [1]]})
+        for batch_mean, batch_variance in (0, 1), (10, 9):
+            mean, variance = 0.9 * mean + 0.1 * batch_mean, 0.9 * variance + 0.1 * batch_variance
+        assert block.norm.running_mean.data().asscalar() == pytest.approx(mean, rel=1e-4)
+        assert block.norm.running_var.data().asscalar() == pytest.approx(variance, rel=1e-4)
 
 
 class RawBatchNorm(mx.gluon.HybridBlock):
@@ -247,18 +229,32 @@ def test_the_statistics_of_a_backbone_with_no_gradients_move(trace, hybridized):
     assert [norm.running_mean.data().asscalar() for norm in backbone] == pytest.approx([100, 1, 1])
 
 
-def test_a_hybridized_block_with_open_shapes_is_named_in_one_warning(caplog):
+def test_a_hybridized_block_is_corrected_where_its_shapes_depend_on_values():
     class Selecting(mx.gluon.HybridBlock):
-        def hybrid_forward(self, F, x):
-            kept = F.contrib.boolean_mask(x, F.ones_like(x).sum(1))
-            return F.max(F.SoftmaxActivation(kept))
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = mx.gluon.nn.PReLU(), mx.gluon.nn.PReLU()
 
-    block = mx.gluon.nn.HybridSequential()
-    block.add(mx.gluon.nn.Dense(2, in_units=2), Selecting(prefix="open_"))
+        def hybrid_forward(self, F, x):
+            kept = F.contrib.boolean_mask(self.before(x), F.sum(x, axis=1) < 0)
+            kept = F.contrib.boolean_mask(self.after(kept * 2) * 3, F.sum(kept, axis=1) > -1)
+            return F.sum(F.max(kept, axis=1))
+
+    block = Selecting()
+    block.initialize()
     block.hybridize()
-    trainer = mt.Session(block, {"data": (2, 2)}, labels=[], loss=lambda top: top, trace=False)
-    with caplog.at_level(logging.WARNING):
-        for rows in (2, 3):
-            trainer.step({"data": np.ones((rows, 2))}, update=False)
-    assert len(caplog.records) == 1
-    assert "open_max0" in caplog.text
+    trainer = mt.Session(
+        block,
+        {"data": (3, 2)},
+        labels=[],
+        loss=lambda top: top,
+        optimizer=mx.optimizer.SGD(rescale_grad=1),
+        trace=False,
+    )
+    for count in (1, 2):  # Rows of [-1, -1] pass both masks, and give 6 * -1 * before * after.
+        rows = [[-1, -1]] * count + [[5, 5]] * (2 - count) + [[-9, -9]]
+        result = trainer.step({"data": rows}, update=False)
+        assert result.outputs[0].item() == pytest.approx(-6 * count / 16)
+        scale = result.outputs[0].item() * 4
+        for layer in (block.before, block.after):
+            assert trainer.grads[layer.alpha.name].asscalar() == pytest.approx(scale)

@@ -209,6 +209,41 @@ def test_random_graphs_give_the_plain_graphs_outputs_gradients_and_states(drawn,
     assert_like_plain(net, shape, [name for name in names if data.draw(st.sampled_from([False, False, True]))])
 
 
+BAD_VALUES = st.sampled_from([np.nan, np.nan, np.inf, -np.inf])
+
+
+def assert_nothing_is_hidden(net, shape, spoil, frozen=()):
+    """`spoil` writes bad values into a dict of the data and the parameters."""
+    sides = [session(net, shape, optimize=optimize, frozen=frozen) for optimize in (True, False)]
+    x, labels = batch(shape[0], shape=shape[1:])
+    arrays = values(sides[0]) | {"data": x}
+    spoil(arrays)
+    x = arrays.pop("data")
+    shown = []
+    for side in sides:
+        for name, array in arrays.items():
+            side.params[name][:] = array
+        rows = [~np.isfinite(output).reshape(len(x), -1).all(1) for output in side.predict(x)]
+        result = side.step((x, labels), update=False)
+        in_outputs = not all(np.isfinite(output).all() for output in result.outputs)
+        others = [*values(side.grads).values(), *(side.params[name].asnumpy() for name in side.auxiliary)]
+        shown.append([*np.ravel(rows), in_outputs, in_outputs or not all(np.isfinite(a).all() for a in others)])
+    fast, plain = np.array(shown)
+    assert (fast >= plain).all(), shown
+
+
+@settings(max_examples=15, phases=[Phase.generate])
+@given(graphs(), st.data())
+def test_random_graphs_show_each_nan_and_infinity_that_the_plain_graph_shows(drawn, data):
+    def spoil(arrays):
+        name = data.draw(st.sampled_from(["data"] * len(arrays) + sorted(arrays)))
+        array = arrays[name]
+        place = data.draw(st.sampled_from([0, (0,) * array.ndim, tuple(size // 2 for size in array.shape)]))
+        array[place] = data.draw(BAD_VALUES)
+
+    assert_nothing_is_hidden(*drawn, spoil)
+
+
 def classified(h):
     return S.SoftmaxOutput(S.FullyConnected(h, num_hidden=3, name="fc"), name="softmax")
 
@@ -299,6 +334,16 @@ def test_relu6_after_batch_norm_keeps_the_kinks_large_values_and_nan(after):
     np.testing.assert_allclose(output[0, :-1], normalised.clip(0, 6), rtol=0, atol=4.8e-7)
     np.testing.assert_array_equal(grads["bn_beta"][:-1], 3 * ((normalised >= 0) & (normalised <= 6)).sum((1, 2)))
     assert np.isnan(output[0, -1]).all()
+
+
+def test_an_image_of_nan_gives_nan_through_a_fused_relu6():
+    predictor = session(S.clip(conv(S.var("data")), 0, 6), (2, 3, 4, 4), optimizer=None)
+    x = batch(2, shape=(3, 4, 4))[0]
+    before = predictor.predict(x)[0]
+    x[1] = np.nan
+    after = predictor.predict(x)[0]
+    np.testing.assert_allclose(after[0], before[0], atol=1e-6)
+    assert np.isnan(after[1]).all()
 
 
 @pytest.mark.parametrize(

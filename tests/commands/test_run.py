@@ -10,6 +10,7 @@ class Settings: pass
 if __name__ == "__main__":
     assert isinstance([], collections.Iterable) and isinstance(pickle.loads(pickle.dumps(Settings())), Settings)
     values = mx.nd.array(np.array([1.5, 2.5], dtype=np.float)).asnumpy().astype(np.int)
+    assert mx.nd.softmax_cross_entropy(mx.nd.array([[-30, 30]]), mx.nd.zeros(1)).asscalar() == 60  # Not 18.4
     print(np.asscalar(np.product(values)), np.Inf, beside.NAME, os.path.basename(__file__), sys.argv)
 """
 
@@ -29,6 +30,34 @@ def test_a_script_ends_as_it_does_under_python(python, tmp_path, source):
     assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
     assert ours.stderr.splitlines()[-1:] == stock.stderr.splitlines()[-1:]
     assert "run.py" not in ours.stderr
+
+
+PRELU = """
+import multiprocessing, sys
+
+def train():
+    from mxtrain.graph import nodes  # Here, a module of mxtrain's is what imports MXNet.
+    import mxnet as mx
+    nn = mx.gluon.nn
+    net = nn.HybridSequential()
+    net.add(nn.Dense(1, weight_initializer="ones"), nn.PReLU(), nn.Dense(1, weight_initializer=mx.init.Constant(3)))
+    net.initialize()
+    net.hybridize()
+    with mx.autograd.record():
+        output = net(mx.nd.array([[-2]]))
+    output.backward()
+    print(net[1].alpha.grad().asscalar(), "torch" in sys.modules)
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=train).start()
+"""
+
+
+@pytest.mark.parametrize(("options", "gradient"), [([], -6.0), (["--stock"], -1.5)])
+def test_kernels_are_corrected_even_in_a_spawned_process_unless_stock_is_asked_for(python, tmp_path, options, gradient):
+    (tmp_path / "train.py").write_text(PRELU)
+    done = python("-m", "mxtrain", "run", *options, "train.py")
+    assert (done.stdout, done.returncode) == (f"{gradient} False\n", 0), done.stderr
 
 
 FOR_GPUS = """

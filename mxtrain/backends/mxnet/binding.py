@@ -2,72 +2,73 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import mxnet as mx
 
 from mxtrain.arrays import is_float
-from mxtrain.backends.mxnet import corrections
-from mxtrain.errors import listed, whole
+from mxtrain.backends.mxnet import corrections, executors
+from mxtrain.errors import whole
 from mxtrain.graph.heads import label_names
-from mxtrain.graph.kinds import BATCH_NORMS
+from mxtrain.graph.indices import batch_checks
 from mxtrain.graph.nodes import Graph
-from mxtrain.graph.rules import Setting, apply
-from mxtrain.graph.shapes import Inputs, as_specs, check_dtypes, check_names, tensor_dtypes, variable_shapes
+from mxtrain.graph.rules import apply
+from mxtrain.graph.shapes import (
+    Inputs,
+    as_specs,
+    check_dtypes,
+    check_names,
+    tensor_dtypes,
+    tensor_shapes,
+    variable_shapes,
+)
 from mxtrain.keys import Names
 from mxtrain.model.initializers import Initial, Initializer, gluon_constants
 from mxtrain.params import Arrays, ParameterSource, select
 from mxtrain.runtime import private
-from mxtrain.runtime.contexts import resolve_context
+from mxtrain.runtime.contexts import computed_by_torch, resolve_context
 from mxtrain.runtime.modes import exclusive, seeded
-
-logger = logging.getLogger(__name__)
 
 
 def executor_on(
     symbol: mx.sym.Symbol, context: mx.Context, arrays: Arrays, grads: Arrays, share: mx.executor.Executor | None = None
 ) -> mx.executor.Executor:
     """Bind a Symbol to existing arrays. Only the arguments in `grads` get a gradient."""
-    return symbol.bind(
-        context,
-        {name: arrays[name] for name in symbol.list_arguments()},
-        args_grad=grads or None,
-        grad_req=dict.fromkeys(grads, "write") if grads else "null",
-        aux_states={name: arrays[name] for name in symbol.list_auxiliary_states()},
-        shared_exec=share,
-    )
+    return executors.Binding(symbol, context, arrays, grads, dict.fromkeys(grads, "write")).bind(symbol, share)
 
 
 def corrected_executor(
     graph: Graph, context: mx.Context, arrays: Arrays, grads: Arrays, training: bool = False
 ) -> mx.executor.Executor:
     """Apply the corrections to `graph`, and bind it with none of MXNet's fusion."""
-    shapes = {name: array.shape for name, array in arrays.items()}
-    dtypes = {name: array.dtype for name, array in arrays.items()}
-    apply(corrections.ALL, graph, Setting(shapes, dtypes, (), grads, training, on_cpu=context.device_type != "gpu"))
+    if not computed_by_torch(context):
+        binding = executors.Binding(graph.symbol(), context, arrays, grads, dict.fromkeys(grads, "write"))
+        apply(corrections.ALL, graph, binding.setting(training))
     with private.unfused():
         return executor_on(graph.symbol(), context, arrays, grads)
 
 
-def _list_arrays_like(symbol: mx.sym.Symbol, executor: mx.executor.Executor) -> None:
-    """A correction may change the order of the variables, and callers pair these lists with their own Symbol's."""
-    arguments, states = executor.arg_dict, executor.aux_dict
-    if executor.grad_arrays:
-        gradients = executor.grad_dict
-        executor.grad_arrays = [gradients[name] for name in symbol.list_arguments()]
-    executor.arg_arrays = [arguments[name] for name in symbol.list_arguments()]
-    executor.aux_arrays = [states[name] for name in symbol.list_auxiliary_states()]
+def _check_batches(executor: mx.executor.Executor, graph: Graph, inputs: Sequence[str]) -> None:
+    """Make `forward` refuse the ids, lengths and, in training, labels that a Session refuses."""
+    shapes = tensor_shapes(graph, {name: array.shape for name, array in executor.arg_dict.items()})
+    features = set(inputs) - set(label_names(graph))
+    checks = {True: batch_checks(graph, shapes, inputs), False: batch_checks(graph, shapes, features)}
+    forward, reshape = executor.forward, executor.reshape
 
+    def checked_forward(is_train: bool = False, **given: mx.nd.NDArray) -> list[mx.nd.NDArray]:
+        bound = executor.arg_dict
+        if all(name in bound and getattr(array, "shape", None) == bound[name].shape for name, array in given.items()):
+            for check in checks[bool(is_train)]:  # Otherwise MXNet refuses the call.
+                check.check(bound | given)
+        return forward(is_train, **given)
 
-def _warn_of_statistics(graph: Graph) -> None:
-    layers = [node.name for node in graph.nodes() if node.op in BATCH_NORMS and not node.option("use_global_stats")]
-    if layers:
-        logger.warning(
-            "No argument gets a gradient, so MXNet runs no backward pass, and on a CPU the running statistics of %s "
-            "won't change. Leave one parameter unfrozen, or pass input_grads=True.",
-            listed(layers, 4),
-        )
+    def checked_reshape(*args: bool, **sizes: tuple[int, ...]) -> mx.executor.Executor:
+        reshaped = reshape(*args, **sizes)
+        _check_batches(reshaped, graph, inputs)
+        return reshaped
+
+    if checks[True]:
+        vars(executor).update(forward=checked_forward, reshape=checked_reshape)
 
 
 @exclusive
@@ -87,7 +88,8 @@ def bind(
     """Infer every shape from those of the inputs, and return an executor with initialised parameters.
 
     With `training`, parameters that are not `frozen` get gradients, and with `input_grads` the inputs do too. The
-    executor always uses its current weights. Its gradients are summed over the batch. Faulty kernels are corrected.
+    executor always uses its current weights. Its gradients are summed over the batch. Faulty kernels are corrected,
+    and ids and labels that are out of range are refused.
     """
     context = resolve_context(context)
     specs = as_specs(shapes)
@@ -113,11 +115,8 @@ def bind(
         for name, array in arrays.items()
         if training and name not in fixed and is_float(array)
     }
-    shown = graph.symbol()
-    if training and not grads:
-        _warn_of_statistics(graph)
-    executor = corrected_executor(graph, context, arrays, grads, training)
-    _list_arrays_like(shown, executor)
-    executor.shown_symbol = shown  # Tells the Monitor which tensors are the user's.
+    binding = executors.Binding(graph.symbol(), context, arrays, grads, dict.fromkeys(grads, "write"))
+    executor = binding.bind(binding.symbol) if computed_by_torch(context) else executors.corrected(binding, training)
+    _check_batches(executor, graph, inputs)
     executor.input_names = tuple(inputs)  # Tells copy_params and the Monitor which arguments are data.
     return executor

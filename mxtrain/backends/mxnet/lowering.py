@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import attrs
 
@@ -48,7 +48,6 @@ def _without_cudnn(node: Node, _: Facts) -> list[Tensor]:
 _SEEDED_DROPOUT = Rule({"Dropout"}, lambda *_: True, _without_cudnn)
 
 
-def prepare_for_gpu(graph: Graph, setting: Setting, slots: Sequence[Slot] = ()) -> float | None:
+def prepare_for_gpu(graph: Graph, setting: Setting) -> None:
     """Change `graph` in place so that its Dropout layers follow MXNet's seed, which cuDNN ignores."""
     apply([_SEEDED_DROPOUT], graph, setting)
-    return None

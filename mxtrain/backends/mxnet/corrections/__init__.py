@@ -5,15 +5,30 @@ They apply whatever `optimize` is, add no variable, and leave a graph with no fa
 
 from __future__ import annotations
 
-from mxtrain.backends.mxnet.corrections import images, layers, memory, recurrent, reuse, tensors
+from mxtrain.backends.mxnet.corrections import (
+    control_flow,
+    images,
+    layers,
+    memory,
+    numpy_ops,
+    recurrent,
+    reuse,
+    statistics,
+    tensors,
+)
+from mxtrain.graph.rules import RELUS, Rule
 
-__all__ = ["ALL", "FIRST", "LAST", "SINGLE", "SINGLE_OPERATORS"]
+__all__ = ["ALL", "FIRST", "LAST", "SINGLE_LAST", "SINGLE_OPERATORS"]
 
 # Ahead of the rewrites for speed, which then see only sound layers
-FIRST = (*recurrent.RULES, *layers.RULES, *images.RULES, *tensors.RULES)
+FIRST: tuple[Rule, ...] = (
+    *(*numpy_ops.RULES, *recurrent.RULES, *layers.RULES, *images.RULES, *tensors.RULES),
+    control_flow.inside_bodies(lambda: ALL),
+)
 # After them: they have a faster form of PReLU, and change the layouts and readers of tensors.
-LAST = (layers.PRELU, *reuse.RULES, *memory.RULES, *memory.PLANNED)
-ALL = FIRST + LAST
-# For one imperative call, which works in no planned memory. The rule for `relu` needs the calls around it.
-SINGLE = FIRST + memory.RULES
-SINGLE_OPERATORS = frozenset(operator for rule in SINGLE for operator in rule.operators or ()) - {"relu", "Softmax"}
+LAST = (layers.PRELU, statistics.RULE, *reuse.RULES, *memory.RULES, *memory.PLANNED, memory.OWN_INPUTS)
+ALL: tuple[Rule, ...] = FIRST + LAST
+# In place of LAST for one imperative call, which works in no planned memory
+SINGLE_LAST = (layers.PRELU, statistics.RULE, *memory.RULES, memory.OWN_INPUTS)
+# The operators whose calls may need a correction. The rule for `relu` needs the calls around it.
+SINGLE_OPERATORS = frozenset(name for rule in FIRST + SINGLE_LAST for name in rule.operators or ()) - RELUS

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mxtrain.backends.mxnet.corrections.parts import changed, equals, fixed, has_gradient, on_onednn, one_minus, part
+from mxtrain.backends.mxnet.corrections.parts import changed, fixed, has_gradient, on_onednn, part
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 from mxtrain.runtime.cpu import vector_width
@@ -18,7 +18,7 @@ def _per_axis(node: Node, key: str, default: int) -> np.ndarray:
 
 
 def _has_channels_last(node: Node, facts: Facts) -> bool:
-    """Only cuDNN has kernels for that."""
+    """Only cuDNN has convolutions with the channels last."""
     return facts.setting.on_cpu and not node.option("layout", "NC").startswith("NC")
 
 
@@ -29,40 +29,41 @@ def _with_channels_first(node: Node, facts: Facts) -> Tensor:
 
 
 def _has_target_shape(node: Node, facts: Facts) -> bool:
-    """MXNet gives oneDNN the options `pad` and `adj`, and not the padding that the target calls for."""
+    """Deconvolution gives oneDNN the options `pad` and `adj`, and not the padding that the target calls for."""
     return facts.setting.on_cpu and bool(np.any(node.option("target_shape", ())))
 
 
-def _with_padding_spelt_out(node: Node, facts: Facts) -> Tensor:
+def _with_explicit_padding(node: Node, facts: Facts) -> Tensor:
     span = (_per_axis(node, "kernel", 1) - 1) * _per_axis(node, "dilate", 1) + 1
     full = np.subtract(facts.shapes[node.inputs[0]][2:], 1) * _per_axis(node, "stride", 1) + span
     excess = full - facts.shapes[Tensor(node)][2:]
     return changed(node, target_shape=None, pad=((excess + 1) // 2).tolist(), adj=(excess % 2).tolist())
 
 
-def _is_beyond_own_deconvolution(node: Node, facts: Facts) -> bool:
-    """MXNet's own kernel misplaces the pixels if it has both a stride and a dilation, and has no 3-D."""
+def _needs_onednn_deconvolution(node: Node, facts: Facts) -> bool:
+    """Outside oneDNN, Deconvolution has no 3-D, and misplaces pixels if it has both a stride and a dilation."""
     stride, dilate = _per_axis(node, "stride", 1), _per_axis(node, "dilate", 1)
     is_beyond = len(stride) == 3 or (stride.max() > 1 and dilate.max() > 1)
     return is_beyond and facts.setting.on_cpu and not on_onednn(node, facts)
 
 
-def _has_borrowed_weight(node: Node, facts: Facts) -> bool:
-    """oneDNN's kernel relabels the layout of the weight and of its gradient. That fails if they aren't its alone."""
+def _has_shared_or_computed_weight(node: Node, facts: Facts) -> bool:
+    """Deconvolution relabels the layout of its weight and that gradient, which fails if anything else uses them."""
     weight = node.inputs[1]
-    may_be_shared = facts.setting.is_call and weight.node in facts.differentiated
+    is_summed = facts.setting.is_call or weight.node.name in facts.setting.accumulated
+    may_be_shared = is_summed and weight.node in facts.differentiated
     is_own = weight.node.is_variable and len(facts.readers[weight]) == 1 and not may_be_shared
     return not is_own and on_onednn(node, facts)
 
 
-def _narrows_to_one_channel(node: Node, facts: Facts) -> bool:
-    """With one filter for each group, the backward pass can't reorder the relabelled weight, and fails."""
+def _has_one_filter_per_group(node: Node, facts: Facts) -> bool:
+    """With one filter for each group, Deconvolution's backward pass fails to reorder the relabelled weight."""
     channels, filters, *_ = facts.shapes[node.inputs[1]]
     is_blocked = channels // node.option("num_group", 1) % 8 == 0
     return filters == 1 and is_blocked and has_gradient(node.inputs[0].node, facts) and on_onednn(node, facts)
 
 
-def _spans_a_shallow_volume(node: Node, facts: Facts) -> bool:
+def _overhangs_depth_on_both_sides(node: Node, facts: Facts) -> bool:
     """With AVX-512, the weight's gradient is wrong if one stride leads from the front padding into the back padding."""
     if np.size(node.option("kernel")) != 3 or not has_gradient(node.inputs[1].node, facts):
         return False
@@ -121,7 +122,7 @@ def _without_window(node: Node, facts: Facts) -> Tensor:
 
 
 def _averages_an_overhang(node: Node, facts: Facts) -> bool:
-    """Forward divides a window that overhangs the edge by what is left of it. Backward may divide by all of it."""
+    """Average pooling divides an overhanging window by its part inside the image, but backward by the whole window."""
     is_full_average = node.option("pool_type") == "avg" and node.option("pooling_convention") == "full"
     if not is_full_average or node.option("global_pool") or not node.option("layout", "NC").startswith("NC"):
         return False
@@ -137,24 +138,12 @@ def _sum_over_size(node: Node, facts: Facts) -> Tensor:
     return op("broadcast_mul", changed(node, pool_type="sum"), shares)
 
 
-def _takes_a_root(node: Node, facts: Facts) -> bool:
-    """The gradient of a window of zeros is 0 / 0."""
-    return node.option("pool_type") == "lp" and node.option("p_value") in (2, 3) and has_gradient(node, facts)
-
-
-def _root_of_sum(node: Node, facts: Facts) -> Tensor:
-    power = node.option("p_value")
-    total = changed(node, [op("_power_scalar", node.inputs[0], scalar=power)], pool_type="sum", p_value=None)
-    empty = equals(total, 0)
-    return op("elemwise_mul", op("sqrt" if power == 2 else "cbrt", op("elemwise_add", total, empty)), one_minus(empty))
-
-
 def _shrunk_to_one_pixel(node: Node, facts: Facts) -> list[int]:
     return [axis for axis in (2, 3) if facts.shapes[Tensor(node)][axis] == 1 < facts.shapes[node.inputs[0]][axis]]
 
 
 def _misses_the_centre(node: Node, facts: Facts) -> bool:
-    """Without `align_corners`, a single pixel lies at the centre. The kernel takes the first."""
+    """Resized to one pixel without `align_corners`, an image should give its centre. MXNet takes its first pixel."""
     return not node.option("align_corners", True) and bool(_shrunk_to_one_pixel(node, facts))
 
 
@@ -169,14 +158,13 @@ def _from_the_centre(node: Node, facts: Facts) -> Tensor:
 
 RULES = (
     Rule({"Convolution", "Deconvolution"}, _has_channels_last, _with_channels_first),
-    Rule({"Deconvolution"}, _has_target_shape, _with_padding_spelt_out),
-    Rule({"Deconvolution"}, _is_beyond_own_deconvolution, _as_patches),
-    Rule({"Deconvolution"}, _has_borrowed_weight, _as_patches),
-    Rule({"Deconvolution"}, _narrows_to_one_channel, _as_patches),
-    Rule({"Deconvolution"}, _spans_a_shallow_volume, _as_patches),
-    Rule({"Convolution"}, _spans_a_shallow_volume, _with_depth_padded_first),
+    Rule({"Deconvolution"}, _has_target_shape, _with_explicit_padding),
+    Rule({"Deconvolution"}, _needs_onednn_deconvolution, _as_patches),
+    Rule({"Deconvolution"}, _has_shared_or_computed_weight, _as_patches),
+    Rule({"Deconvolution"}, _has_one_filter_per_group, _as_patches),
+    Rule({"Deconvolution"}, _overhangs_depth_on_both_sides, _as_patches),
+    Rule({"Convolution"}, _overhangs_depth_on_both_sides, _with_depth_padded_first),
     Rule({"Pooling"}, _has_kernel_of_another_rank, _without_window),
     Rule({"Pooling"}, _averages_an_overhang, _sum_over_size),
-    Rule({"Pooling"}, _takes_a_root, _root_of_sum),
     Rule({"_contrib_BilinearResize2D"}, _misses_the_centre, _from_the_centre),
 )

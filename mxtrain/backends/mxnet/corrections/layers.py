@@ -15,16 +15,14 @@ from mxtrain.backends.mxnet.corrections.parts import (
     on_onednn,
     one_minus,
     outputs_like,
-    part,
     training_flag,
 )
 from mxtrain.errors import InputError
 from mxtrain.graph import heads
-from mxtrain.graph.kinds import BATCH_NORMS
 from mxtrain.graph.nodes import Node, Tensor, op
-from mxtrain.graph.rules import Facts, Rule, is_half_of_softplus
+from mxtrain.graph.rules import RELUS, Facts, Rule, is_half_of_softplus
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _trains_only_the_bias(node: Node, facts: Facts) -> bool:
@@ -55,16 +53,16 @@ def _prelu(node: Node, facts: Facts) -> Tensor:
 
 
 def _is_trained_selu(node: Node, facts: Facts) -> bool:
-    """Below zero, its gradient is scale * (alpha + y), and should be scale * alpha + y."""
+    """Below zero, SELU's gradient is scale * (alpha + y), and should be scale * alpha + y."""
     return node.option("act_type") == "selu" and has_gradient(node, facts)
 
 
 def _selu(node: Node, facts: Facts) -> Tensor:
-    return op("_mul_scalar", changed(node, act_type="elu", slope=_SELU_ALPHA), scalar=_SELU_SCALE)
+    return op("_mul_scalar", changed(node, act_type="elu", slope=SELU_ALPHA), scalar=SELU_SCALE)
 
 
 def _has_negative_slope(node: Node, facts: Facts) -> bool:
-    """MXNet's own kernel tells the two sides apart by the output's sign."""
+    """Outside oneDNN, LeakyReLU tells its two sides apart by the output's sign."""
     is_negative = node.option("act_type", "leaky") in ("leaky", "elu") and node.option("slope", 0.25) < 0
     return is_negative and has_gradient(node, facts) and not on_onednn(node, facts)
 
@@ -76,7 +74,7 @@ def _by_sides(node: Node, facts: Facts) -> Tensor:
 
 
 def _is_trained_rrelu(node: Node, facts: Facts) -> bool:
-    """Its backward mixes up its inputs, and the process dies."""
+    """The backward pass of rrelu mixes up its inputs, and the process dies."""
     return node.option("act_type") == "rrelu" and has_gradient(node, facts)
 
 
@@ -88,7 +86,7 @@ def _rrelu(node: Node, facts: Facts) -> list[Tensor]:
 
 
 def _drops_everything(node: Node, facts: Facts) -> bool:
-    """It multiplies zeros by 1 / (1 - p)."""
+    """Dropout multiplies zeros by 1 / (1 - p)."""
     return node.option("p") == 1 and (facts.setting.training or node.option("mode") == "always")
 
 
@@ -104,17 +102,17 @@ def _relu_with_half_a_slope_at_zero(node: Node, facts: Facts) -> Tensor:
 
 
 def _relu_apart(node: Node, facts: Facts) -> list[Tensor]:
-    """The fused kernel takes only 4-D float32 on a CPU, and misreads its own mask if the gradient's layout differs."""
+    """BatchNormWithReLU takes only 4-D float32 on a CPU, and misreads its mask if the gradient's layout differs."""
     output, *statistics = outputs_like(node, changed(node, kind="BatchNorm"), facts)
     return [op("Activation", output, act_type="relu"), *statistics]
 
 
-def _is_needlessly_special(node: Node, facts: Facts) -> bool:
+def _can_be_plain_batch_norm(node: Node, facts: Facts) -> bool:
     """SyncBatchNorm takes a variance as a difference of squares, and shares its buffers by name across all nets.
 
     BatchNorm_v1 takes only 2-D and 4-D.
     """
-    if node.option("output_mean_var"):  # These put out the variance, and BatchNorm its inverse root.
+    if node.option("output_mean_var"):  # Both put out the variance, where BatchNorm has its inverse root.
         return False
     if node.op == "BatchNorm_v1":
         return len(facts.shapes[node.inputs[0]]) not in (2, 4)
@@ -125,24 +123,8 @@ def _plain_batch_norm(node: Node, facts: Facts) -> Tensor:
     return changed(node, kind="BatchNorm", key=None, ndev=None)
 
 
-def _loses_its_statistics(node: Node, facts: Facts) -> bool:
-    """The backward pass updates the running statistics, and MXNet drops it if it computes no gradient."""
-    in_forward = node.op == "BatchNorm" and not facts.setting.on_cpu
-    moves = facts.setting.training and not node.option("use_global_stats")
-    return moves and not in_forward and not has_gradient(node, facts) and bool(facts.trained)
-
-
-def _with_a_backward_pass(node: Node, facts: Facts) -> list[Tensor]:
-    """Make beta depend on a trained variable, by a factor of 0. BlockGrad keeps the layers above out of that pass."""
-    data, gamma, beta, *states = node.inputs
-    anchor = part(op("Reshape", facts.trained[0], shape=(-1,)), 0, 0, 1)
-    zero = op("Cast", op("clip", anchor, a_min=0, a_max=0), dtype=facts.dtypes[beta].name)
-    norm = changed(node, [data, gamma, op("broadcast_add", beta, zero), *states])
-    return [fixed(output) for output in outputs_like(node, norm, facts)]
-
-
-def _is_beyond_softmax_activation(node: Node, facts: Facts) -> bool:
-    """For each instance, forward normalises the last axis, and backward axis 1. Both take only float32."""
+def _is_faulty_softmax_activation(node: Node, facts: Facts) -> bool:
+    """SoftmaxActivation takes only float32. With mode="instance", forward uses the last axis and backward axis 1."""
     differ = node.option("mode") != "channel" and len(facts.shapes[node.inputs[0]]) > 2
     return differ or facts.dtypes[node.inputs[0]] != np.float32
 
@@ -152,7 +134,7 @@ def _softmax(node: Node, facts: Facts) -> Tensor:
 
 
 def _cross_entropy(node: Node, facts: Facts) -> Tensor:
-    """The kernel raises each probability to at least 1e-8, so no row's loss exceeds 18.4."""
+    """softmax_cross_entropy raises each probability to at least 1e-8, so no row's loss exceeds 18.4."""
     return op("negative", op("sum", op("pick", op("log_softmax", node.inputs[0]), node.inputs[1])))
 
 
@@ -161,7 +143,7 @@ def _has_probabilities(head: Node, facts: Facts) -> bool:
 
 
 def _should_ignore_probabilities(head: Node, facts: Facts) -> bool:
-    """With probabilities as labels, the kernel doesn't look at `use_ignore`."""
+    """With probabilities as labels, SoftmaxOutput doesn't look at `use_ignore`."""
     return bool(head.option("use_ignore")) and has_gradient(head, facts) and _has_probabilities(head, facts)
 
 
@@ -171,7 +153,7 @@ def _without_ignored_positions(head: Node, facts: Facts) -> Tensor:
 
 
 def _should_smooth_positions(head: Node, facts: Facts) -> bool:
-    """With `multi_output`, the kernel doesn't look at `smooth_alpha`."""
+    """With `multi_output`, SoftmaxOutput doesn't look at `smooth_alpha`."""
     smooths = head.option("multi_output") and head.option("smooth_alpha")
     return bool(smooths) and has_gradient(head, facts) and not _has_probabilities(head, facts)
 
@@ -187,16 +169,20 @@ def _with_classes_last(head: Node, facts: Facts) -> Tensor:
 
 
 def _has_out_grad(head: Node, facts: Facts) -> bool:
-    """The kernel multiplies by the head's output, in place of the gradient from above."""
+    """With `out_grad`, SoftmaxOutput multiplies by its own output, in place of the gradient from above."""
     return bool(head.option("out_grad")) and has_gradient(head, facts)
+
+
+def out_grad_refusal(name: str) -> InputError:
+    return InputError(
+        f"Layer {name!r} has out_grad=True, but MXNet never hands it the gradient from above. Write the weighted loss "
+        "with log_softmax and pick, and end it in MakeLoss."
+    )
 
 
 def _without_out_grad(head: Node, facts: Facts) -> Tensor:
     if facts.setting.is_call or any(reader and reader.op != "BlockGrad" for reader in facts.readers[Tensor(head)]):
-        raise InputError(
-            f"Layer {head.name!r} has out_grad=True, but MXNet never hands it the gradient from above. Write the "
-            "weighted loss with log_softmax and pick, and end it in MakeLoss."
-        )
+        raise out_grad_refusal(head.name)
     return changed(head, out_grad=None)
 
 
@@ -207,11 +193,10 @@ RULES = (
     Rule({"LeakyReLU"}, _has_negative_slope, _by_sides),
     Rule({"LeakyReLU"}, _is_trained_rrelu, _rrelu),
     Rule({"Dropout"}, _drops_everything, _zeros_in_training),
-    Rule({"relu"}, is_half_of_softplus, _relu_with_half_a_slope_at_zero),
+    Rule(RELUS, is_half_of_softplus, _relu_with_half_a_slope_at_zero),
     Rule({"_contrib_BatchNormWithReLU"}, always, _relu_apart),
-    Rule({"BatchNorm_v1", "_contrib_SyncBatchNorm"}, _is_needlessly_special, _plain_batch_norm),
-    Rule(BATCH_NORMS, _loses_its_statistics, _with_a_backward_pass),
-    Rule({"SoftmaxActivation"}, _is_beyond_softmax_activation, _softmax),
+    Rule({"BatchNorm_v1", "_contrib_SyncBatchNorm"}, _can_be_plain_batch_norm, _plain_batch_norm),
+    Rule({"SoftmaxActivation"}, _is_faulty_softmax_activation, _softmax),
     Rule({"softmax_cross_entropy"}, always, _cross_entropy),
     Rule(heads.SOFTMAX, _has_out_grad, _without_out_grad),
     Rule(heads.SOFTMAX, _should_ignore_probabilities, _without_ignored_positions),

@@ -110,7 +110,7 @@ class _Stack:
         return [output, self.last(output), Tensor(output.node, 2)][: 1 + len(initial)]
 
     def unrolled(self, x: Tensor, weights: _Weights, initial: list[Tensor]) -> list[Tensor]:
-        """The same, step by step."""
+        """One layer in one direction, step by step."""
         steps, biases = self.facts.shapes[self.node.inputs[0]][0], _pieces(weights.biases, 2, axis=0)
         matrices = [op("transpose", weights.matrix(index)) for index in range(len(weights.shapes))]
 
@@ -141,7 +141,7 @@ class _Stack:
         return [op(self.mode.removeprefix("rnn_"), total)]
 
 
-def _taken_apart(node: Node, facts: Facts) -> list[Tensor]:
+def _split_into_layers(node: Node, facts: Facts) -> list[Tensor]:
     stack, directions = _Stack(node, facts), 2 if node.option("bidirectional") else 1
     run = stack.fused if on_onednn(node, facts) and not _projects_or_clips(node) else stack.unrolled
     weights, states = stack.weights(directions), node.inputs[2 : 4 if stack.mode == "lstm" else 3]
@@ -167,4 +167,4 @@ def named_like_rnn(node: Node, outputs: list[Tensor]) -> list[Tensor]:
     return outputs
 
 
-RULES = (Rule({"RNN"}, _is_faulty, _taken_apart),)
+RULES = (Rule({"RNN"}, _is_faulty, _split_into_layers),)

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from mxnet.ndarray import NDArray
 
 from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, nans, pooling, sequences
-from mxtrain.backends.mxnet.rewrites.fusion import can_fuse, prepare_fusion
-from mxtrain.backends.mxnet.rewrites.nans import within_limit
+from mxtrain.backends.mxnet.rewrites.fusion import can_fuse, prepare_fusion, weights_of
+from mxtrain.backends.mxnet.rewrites.nans import mark_finite, within_limit
 from mxtrain.backends.mxnet.rewrites.work import is_tiny
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime.cpu import vector_width
 
-__all__ = ["can_fuse", "is_tiny", "prepare_fusion", "speed_up", "within_limit"]
+__all__ = ["can_fuse", "is_tiny", "mark_finite", "prepare_fusion", "speed_up", "weights_of", "within_limit"]
 
 
 def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | None = None) -> dict[str, str]:
@@ -25,7 +25,7 @@ def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | No
     width = vector_width()
     if weights is not None:
         apply([activations.JOIN_BOUNDS], graph, setting)
-        nans.mark_finite(Facts(graph, setting), weights)
+        mark_finite(Facts(graph, setting), weights)
     if not width:  # The other rewrites lead to oneDNN's kernels.
         apply([] if setting.watched else [pooling.POOL_FIRST], graph, setting)
         return {}

@@ -168,7 +168,7 @@ def _gelu(node: Node, facts: Facts) -> Tensor:
 
 
 def _is_cube(node: Node, facts: Facts) -> bool:
-    """As in the tanh form of GELU."""
+    """x ** 3, which the tanh form of GELU has."""
     return node.option("scalar") == 3 and is_large(Tensor(node), facts)
 
 

@@ -11,23 +11,28 @@ from mxtrain.graph.rules import Facts, Rule, Setting, apply
 
 _WEIGHTED = frozenset({"Convolution", "FullyConnected", "BatchNorm"})
 # What weights may be computed with. These give the same result in every pass.
-_STEADY = frozenset(
+_DETERMINISTIC = frozenset(
     {"Cast", "L2Normalization", "Pad", "Reshape", "transpose", "_full", "_ones", "broadcast_to", "elemwise_mul"}
 )
 
 
+def weights_of(graph: Graph) -> list[Tensor]:
+    """The tensors that fused layers may keep a copy of. A rewrite turns PReLU into BatchNorms."""
+    layers = [node for node in graph.nodes() if node.op in _WEIGHTED or node.op == "LeakyReLU"]
+    return [tensor for node in layers for tensor in node.inputs[1:]]
+
+
 def can_fuse(graph: Graph, setting: Setting) -> bool:
     """Whether the fusion is safe for the graph and gains anything."""
-    if setting.training or setting.watched:
-        return False
     facts = Facts(graph, setting)
-    weighted = [node for node in facts.graph.nodes() if node.op in _WEIGHTED]
-    if not any(node.op == "Convolution" for node in weighted):
+    weighted = [node for node in facts.operators if node.op in _WEIGHTED]
+    if setting.training or setting.watched or not any(node.op == "Convolution" for node in weighted):
         return False
     # A fused layer keeps the weights that it saw first, so they must not come from the batch.
-    prelus = [node for node in facts.operators if node.op == "LeakyReLU"]  # A rewrite turns them into BatchNorms.
-    sources = upstream(tensor for node in weighted + prelus for tensor in node.inputs[1:])
-    constant = all(node.name in facts.setting.params if node.is_variable else node.op in _STEADY for node in sources)
+    sources = upstream(weights_of(graph))
+    constant = all(
+        node.name in facts.setting.params if node.is_variable else node.op in _DETERMINISTIC for node in sources
+    )
     return constant and all(
         facts.dtypes[Tensor(node)] == np.float32 and node.option("axis", 1) == 1 and not node.option("output_mean_var")
         for node in weighted

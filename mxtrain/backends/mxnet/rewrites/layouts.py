@@ -12,7 +12,7 @@ from mxtrain.graph.rules import CONVOLUTIONS, Facts, Rule
 from mxtrain.runtime.cpu import vector_width
 
 
-def _fills_vectors(convolution: Node, facts: Facts) -> bool:
+def _has_aligned_channels(convolution: Node, facts: Facts) -> bool:
     """Whether a convolution's channels come in multiples of the vector width, on both sides and in each group."""
     groups, width = convolution.option("num_group", 1), vector_width()
     channels, filters = facts.shapes[convolution.inputs[0]][1], facts.shapes[Tensor(convolution)][1]
@@ -42,7 +42,7 @@ def _may_choose_another_layout(node: Node, facts: Facts) -> bool:
     if node.op not in (*CONVOLUTIONS, "Pooling", "Concat") or len(facts.shapes.get(Tensor(node), ())) < 3:
         return False
     if node.op in CONVOLUTIONS:
-        return not _fills_vectors(node, facts)
+        return not _has_aligned_channels(node, facts)
     return has_misread_gradient(node, facts) if node.op == "Pooling" else _has_misread_output(node, facts)
 
 
@@ -63,7 +63,7 @@ def is_blocked(tensor: Tensor, facts: Facts) -> bool:
         and max(node.option("stride") or [1]) <= 2
         and max(node.option("dilate") or [1]) == 1
     )
-    return usual and is_dense_or_depthwise and _fills_vectors(node, facts)
+    return usual and is_dense_or_depthwise and _has_aligned_channels(node, facts)
 
 
 def stays_blocked(tensor: Tensor, facts: Facts) -> bool:
@@ -88,7 +88,7 @@ def _has_narrow_groups(convolution: Node, facts: Facts) -> bool:
     if not is_large(convolution.inputs[0], facts) and not is_large(Tensor(convolution), facts):
         return False
     filters, channels, *_ = facts.shapes[convolution.inputs[1]]
-    is_narrow = channels % 4 == 0 and filters // groups % 4 == 0 and not _fills_vectors(convolution, facts)
+    is_narrow = channels % 4 == 0 and filters // groups % 4 == 0 and not _has_aligned_channels(convolution, facts)
     return is_narrow and any(map(_runs_as_batch_norm, facts.operators))
 
 

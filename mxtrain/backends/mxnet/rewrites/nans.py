@@ -57,7 +57,7 @@ def nan_in_convolution(convolution: Node) -> Tensor:
     pending = list(convolution.inputs)
     while pending:
         x = pending.pop()
-        if earlier := _squashed_convolution(x):  # That one's inputs are cheaper to check than its blocked output.
+        if earlier := _convolution_behind_pooling(x):  # That one's inputs are cheaper to check than its blocked output.
             pending += earlier.inputs
         else:
             flat = op("Reshape", fixed(x), shape=(-1,))
@@ -65,7 +65,7 @@ def nan_in_convolution(convolution: Node) -> Tensor:
     return op("add_n", *terms, num_args=len(terms))
 
 
-def _squashed_convolution(x: Tensor) -> Node | None:
+def _convolution_behind_pooling(x: Tensor) -> Node | None:
     """The convolution, if `x` is one's output through a bounded activation and max pooling."""
     if x.node.op != "Pooling" or x.node.option("pool_type", "max") != "max" or may_have_empty_window(x.node):
         return None

@@ -103,7 +103,7 @@ def _summed_axis(node: Node, facts: Facts) -> tuple[int, int, int]:
 
 
 def _is_sum_of_rows(node: Node, facts: Facts) -> bool:
-    """As in pooling over time."""
+    """A sum or a mean over one axis that is not the last, such as pooling over time."""
     axis = node.option("axis", ())
     if node.option("exclude") or not (isinstance(axis, int) or len(axis) == 1) or not is_large(node.inputs[0], facts):
         return False

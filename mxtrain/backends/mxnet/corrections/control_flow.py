@@ -1,0 +1,88 @@
+"""Applying rules inside the bodies of `foreach`, `while_loop` and `cond`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import mxnet as mx
+
+from mxtrain.backends.mxnet.corrections.parts import changed, has_gradient, outputs_like
+from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.graph.rules import Facts, Rule, Setting, apply
+
+# For each body: the option that says which of the node's inputs each of the body's inputs is.
+_SOURCES = {
+    "_while_loop": ("cond_input_locs", "func_input_locs"),
+    "_cond": ("cond_input_locs", "then_input_locs", "else_input_locs"),
+}
+# `foreach` says the reverse: where in the body its sequences, its states and its other inputs go.
+_PLACES = ("in_data_locs", "in_state_locs", "remain_locs")
+
+
+def _sources(node: Node, index: int) -> list[int]:
+    if node.op in _SOURCES:
+        return list(node.entries(_SOURCES[node.op][index]))
+    places = [place for key in _PLACES for place in node.entries(key)]
+    return [places.index(place) for place in range(len(places))]
+
+
+def _carried(node: Node, index: int) -> Sequence[int]:
+    """The body's inputs that one iteration hands to the next."""
+    is_loop_body = node.op == "_foreach" or (node.op, index) == ("_while_loop", 1)
+    return node.entries("in_state_locs") + node.entries("func_var_locs") if is_loop_body else ()
+
+
+def _setting(node: Node, index: int, names: Sequence[str], facts: Facts) -> Setting:
+    outer = {name: node.inputs[source] for name, source in zip(names, _sources(node, index), strict=True)}
+    shapes = {name: facts.shapes[tensor] for name, tensor in outer.items() if tensor in facts.shapes}
+    sliced = [names[place] for place in node.entries("in_data_locs")]
+    shapes |= {name: shapes[name][1:] or (1,) for name in sliced if name in shapes}
+    carried = [names[place] for place in _carried(node, index)]
+    is_condition = node.op != "_foreach" and index == 0
+    differentiated = [name for name in names if name in carried or outer[name].node in facts.differentiated]
+    return attrs.evolve(
+        facts.setting,
+        shapes=shapes,
+        dtypes={name: facts.dtypes[tensor] for name, tensor in outer.items()},
+        params=(),
+        differentiated=differentiated if has_gradient(node, facts) and not is_condition else (),
+        accumulated=[name for name in names if name not in sliced and name not in carried],
+        is_call=True,
+        among_convolutions=bool(facts.near_convolutions),
+        views=sliced,
+    )
+
+
+def _changed_bodies(node: Node, facts: Facts, rules: Sequence[Rule]) -> Iterator[tuple[int, list[str], mx.sym.Symbol]]:
+    """Each body that the rules change: its index, the names of its inputs before, and the new body."""
+    for index, description in enumerate(node.subgraphs):
+        assert isinstance(description, dict)
+        body = mx.sym.load_json(json.dumps(description | {"attrs": {"mxnet_version": ["int", 10901]}}))
+        graph, names = Graph.parse(body), body.list_inputs()
+        if apply(rules, graph, _setting(node, index, names, facts)):
+            yield index, names, graph.symbol()
+
+
+def inside_bodies(rules: Callable[[], Sequence[Rule]]) -> Rule:
+    """A rule that applies `rules()` to each body. Those may include this rule, for nested loops."""
+
+    def has_faulty_body(node: Node, facts: Facts) -> bool:
+        return any(_changed_bodies(node, facts, rules()))
+
+    def with_corrected_bodies(node: Node, facts: Facts) -> list[Tensor]:
+        result = changed(node)
+        result.node.subgraphs = list(node.subgraphs)
+        for index, before, body in _changed_bodies(node, facts, rules()):
+            result.node.subgraphs[index] = json.loads(body.tojson(remove_amp_cast=False))
+            after = body.list_inputs()  # A correction may read them in another order.
+            if node.op in _SOURCES:
+                sources = dict(zip(before, _sources(node, index), strict=True))
+                result.node.options[_SOURCES[node.op][index]] = str([sources[name] for name in after])
+            for key in (*_PLACES, "func_var_locs") if index == len(node.subgraphs) - 1 else ():
+                if key in node.options:
+                    result.node.options[key] = str([after.index(before[place]) for place in node.entries(key)])
+        return outputs_like(node, result, facts)
+
+    return Rule({"_foreach", *_SOURCES}, has_faulty_body, with_corrected_bodies)
