@@ -160,7 +160,7 @@ class Other(Source):
             lasting = self._opening(known)[1]
         go_back()
         if lasting:
-            raise self._unresumable(f"{lasting[0].lstrip('.')} goes on from epoch to epoch, and can't be saved")
+            raise self._unresumable(f"its iterator in {lasting[0]} goes on from epoch to epoch, and can't be saved")
         second = self._opening(known)[0]
         go_back()
         self._memory.changing |= trial.changing
