@@ -55,7 +55,8 @@ class CompiledPass:
             logger.warning("A pass runs uncompiled, since it has a CustomOp or an operator that MXNet computes.")
             return None
         try:
-            graph = make_fx(self._whole_pass, tracing_mode="fake", _allow_non_fake_inputs=True)(params, fed, grads)
+            trace = make_fx(lambda *lists: self._whole_pass(*lists), tracing_mode="fake", _allow_non_fake_inputs=True)
+            graph = trace(params, fed, grads)
         except MXTrainError as error:
             logger.warning("A pass runs uncompiled, since it can't be traced without its values. %s", error)
             return None
@@ -67,7 +68,7 @@ class CompiledPass:
 
     def __call__(self, params: Tensors, fed: Tensors, grads: Tensors) -> tuple[list[Tensor], Faults]:
         """The Objective's slots and then its probes, which the next call may overwrite."""
-        assert self._compiled
+        assert self._compiled is not None
         torch.compiler.cudagraph_mark_step_begin()
         try:
             with torch.no_grad():

@@ -149,7 +149,7 @@ class Translation:
         """The graph's outputs. Shapes and dtypes are MXNet's, except under autocast."""
         device = inputs[0].device if inputs else device_of(card)
         variances = None
-        if training and self._variances and not torch.compiler.is_compiling():
+        if training and self._variances:
             variances = Variances([inputs[position] for position in self._variances], self._momenta)
         current = {"training": training, "device": device, "card": card, "faults": faults, "variances": variances}
         try:

@@ -29,21 +29,21 @@ def _apply(
     optimizer: Optimizer, weights: Tensors, grads: Tensors, state: Mapping[str, Tensors], step: ParameterStep
 ) -> None:
     _, count, lr, wd, rescale = step
-    common: dict[str, Any] = {"rescale_grad": rescale, "clip_gradient": optimizer.clip_gradient or -1.0}
+    options: dict[str, Any] = {"rescale_grad": rescale, "clip_gradient": optimizer.clip_gradient or -1.0}
     if isinstance(optimizer, SGD):
         kernel = kernels.nag if optimizer.nesterov and "momentum" in state else kernels.sgd
-        kernel(weights, grads, state.get("momentum", ()), lr=lr, wd=wd, momentum=optimizer.momentum, **common)
+        kernel(weights, grads, state.get("momentum", ()), lr=lr, wd=wd, momentum=optimizer.momentum, **options)
     elif isinstance(optimizer, Adam):
         factor, epsilon = optimizer.corrections(count)
         if isinstance(optimizer, AdamW):
             kernels.decay(weights, lr * wd)
             wd = 0.0
-        options = {"beta1": optimizer.beta1, "beta2": optimizer.beta2, "epsilon": epsilon}
-        kernels.adam(weights, grads, state["mean"], state["variance"], lr=lr * factor, wd=wd, **options, **common)
+        options |= {"beta1": optimizer.beta1, "beta2": optimizer.beta2, "epsilon": epsilon}
+        kernels.adam(weights, grads, state["mean"], state["variance"], lr=lr * factor, wd=wd, **options)
     elif isinstance(optimizer, RMSProp):
-        states = state["square"], state.get("mean", ()), state.get("momentum", ())
-        options = {"gamma1": optimizer.gamma1, "gamma2": optimizer.gamma2, "epsilon": optimizer.epsilon}
-        kernels.rmsprop(weights, grads, *states, lr=lr, wd=wd, **options, **common)
+        means, momenta = state.get("mean", ()), state.get("momentum", ())
+        options |= {"gamma1": optimizer.gamma1, "gamma2": optimizer.gamma2, "epsilon": optimizer.epsilon}
+        kernels.rmsprop(weights, grads, state["square"], means, momenta, lr=lr, wd=wd, **options)
 
 
 def _apply_to_masters(

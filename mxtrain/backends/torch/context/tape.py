@@ -7,7 +7,6 @@ MXNet also forgets a graph after its backward pass, which makes its arrays const
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -17,6 +16,7 @@ from mxnet.base import _LIB
 from mxnet.ndarray import NDArray
 from torch import Tensor
 
+from mxtrain.backends.torch import constants
 from mxtrain.backends.torch.arrays import Array, as_ndarray, copy_down, host_tensor
 from mxtrain.runtime.gpus import OperatorError
 
@@ -76,14 +76,9 @@ def has_placeholder(array: Array) -> bool:
     return array.host is not None or array.tracked.dtype != array.memory.dtype
 
 
-@functools.cache
-def _one(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones((), dtype=dtype, device=device)
-
-
 def ones_like(head: Tensor) -> Tensor:
     """The default gradient of a head, without a launch."""
-    return _one(head.dtype, head.device).expand(head.shape)
+    return constants.full_like(head, 1)
 
 
 def read(arrays: Sequence[Array]) -> tuple[list[Tensor], Record | None]:

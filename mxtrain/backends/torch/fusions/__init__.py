@@ -11,7 +11,13 @@ from mxtrain.backends.torch.fusions.matching import Fused, Matcher, Readers
 from mxtrain.backends.torch.registry import REGISTERED
 from mxtrain.graph.nodes import Graph, Node, Tensor
 
-_MATCHERS: Sequence[Matcher] = (attention.match, losses.match, layers.match)
+_MATCHERS: Sequence[Matcher] = (
+    attention.match,
+    losses.match_cross_entropy,
+    losses.match_make_loss,
+    losses.match_mean,
+    layers.match,
+)
 
 
 def copied(graph: Graph) -> Graph:
@@ -23,6 +29,7 @@ def copied(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Mapping[Node, Callable[..., object]]:
     """Make the last node of each stretch read the stretch's inputs. Returns the functions for those nodes."""
+    heads = losses.join_heads(graph)
     readers: Readers = graph.consumers()
     found: dict[Node, Fused] = {}
     taken: set[Node] = set()
@@ -35,4 +42,4 @@ def fuse(graph: Graph) -> Mapping[Node, Callable[..., object]]:
                 break
     for node, fused in found.items():
         node.inputs = list(fused.inputs)
-    return {node: fused.function for node, fused in found.items()}
+    return {**heads, **{node: fused.function for node, fused in found.items()}}

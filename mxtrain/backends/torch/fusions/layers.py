@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,10 @@ from mxtrain.graph.nodes import Node
 
 
 def _prefers_channels_last(data: torch.Tensor) -> bool:
-    return os.environ.get("CL") == "1"
+    """Tensor cores take 16-bit images in this layout alone, and cuDNN would convert them for each layer."""
+    if not data.is_cuda:
+        return False
+    return data.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cuda")
 
 
 def _convolution(
