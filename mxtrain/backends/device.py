@@ -10,6 +10,7 @@ import numpy as np
 
 from mxtrain.arrays import Shape
 from mxtrain.graph.nodes import Graph
+from mxtrain.graph.shapes import as_keywords
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs, Sums, Task, Workers
 from mxtrain.optim.updater import Updater
@@ -86,7 +87,7 @@ def sparse_gradients(
     symbol = graph.symbol()
     shapes, dtypes = ({name: forms[name][part] for name in symbol.list_arguments()} for part in (0, 1))
     with private.unfused():
-        inferred = symbol.simple_bind(context, dict.fromkeys(grads, "write"), dtypes, **shapes).grad_dict
+        inferred = symbol.simple_bind(context, dict.fromkeys(grads, "write"), dtypes, **as_keywords(shapes)).grad_dict
     return {
         name: grad if grad.stype == inferred[name].stype else inferred[name].as_in_context(grad.context)
         for name, grad in grads.items()

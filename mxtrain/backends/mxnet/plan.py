@@ -24,7 +24,15 @@ from mxtrain.graph.masking import mask_name
 from mxtrain.graph.nodes import Graph, Node, Tensor, variable
 from mxtrain.graph.objective import Request, from_heads
 from mxtrain.graph.rules import Facts, Setting
-from mxtrain.graph.shapes import Shape, check_dtypes, named_shapes, tensor_dtypes, tensor_shapes
+from mxtrain.graph.shapes import (
+    Shape,
+    as_keywords,
+    check_dtypes,
+    check_sizes,
+    named_shapes,
+    tensor_dtypes,
+    tensor_shapes,
+)
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Observer, OperatorError, Values
 from mxtrain.params import Arrays
@@ -74,7 +82,9 @@ def _located(error: mx.MXNetError, facts: Facts, context: mx.Context) -> Operato
         types = {name: facts.dtypes[tensor] for name, tensor in inputs.items()}
         shapes = {name: facts.shapes[tensor] for name, tensor in inputs.items() if tensor in facts.shapes}
         try:
-            alone.simple_bind(context, "write" if node in facts.differentiated else "null", types, **shapes)
+            alone.simple_bind(
+                context, "write" if node in facts.differentiated else "null", types, **as_keywords(shapes)
+            )
         except RuntimeError as own:
             if reason in str(own):
                 return OperatorError(f"Layer {node.name!r} ({node.op}) can't be bound: {reason}")
@@ -102,6 +112,7 @@ class Plan:
         gammas = fixed_gammas(graph) if self._training else []
         lowered = lower(graph, setting, can_fuse=context == mx.cpu(0) and not sparse)  # MXNet fuses nowhere else.
         shapes, dtypes = tensor_shapes(graph, self._known), tensor_dtypes(graph, model.dtypes)
+        check_sizes(shapes)
         nodes, symbol = graph.nodes(), graph.symbol()
         variables = {node.name: Tensor(node) for node in nodes if node.is_variable}
         buffers = {
