@@ -261,10 +261,10 @@ Hook = Callable[[Call], object]
 class OperatorHooks:
     """Functions that see this thread's calls of chosen operators. A hybridized block's operators are not seen.
 
-    `before_write` is shown each array that any operator is about to write into.
+    `before_write` is given the `key_of` each array that any operator is about to write into.
     """
 
-    def __init__(self, hooks: Mapping[str, Hook], before_write: Callable[[NDArray], None] | None = None) -> None:
+    def __init__(self, hooks: Mapping[str, Hook], before_write: Callable[[int], None] | None = None) -> None:
         self._hooks = {operator_handle(name).value: (name, hook) for name, hook in hooks.items()}
         self._before_write = before_write
 
@@ -280,8 +280,8 @@ class OperatorHooks:
         values: list[object],
         *rest: Any,
     ) -> object:
-        if rest[0] is not None and self._before_write:
-            self._before_write(rest[0])
+        if self._before_write and isinstance(rest[0], NDArray):
+            self._before_write(key_of(rest[0]))
         if handle not in self._hooks:
             return invoke(handle, inputs, keys, values, *rest)
         name, hook = self._hooks[handle]
@@ -294,16 +294,19 @@ class OperatorHooks:
             del call.run  # The cycle would keep the inputs' memory until the next garbage collection.
 
 
-@contextlib.contextmanager
-def assignments_noted(before_write: Callable[[NDArray], None]) -> Iterator[None]:
-    """Show `before_write` each array that is about to be written with `array[...] =`, as `set_data` does."""
+def key_of(array: NDArray) -> int:
+    """What tells an array from all others that are alive, in Python and in MXNet's C functions."""
+    return array.handle.value
 
-    def assign(function: Callable[..., None], array: NDArray, *args: object) -> None:
-        before_write(array)
-        function(array, *args)
 
-    with replaced(NDArray, "__setitem__", assign), replaced(mx.np.ndarray, "__setitem__", assign):
-        yield
+def host_writes_noted(before_write: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+    """Give `before_write` the `key_of` each array that NumPy's values are about to be written into."""
+
+    def write(function: Callable[..., int], handle: Any, *args: object) -> int:
+        before_write(handle.value)
+        return function(handle, *args)
+
+    return replaced(_LIB, "MXNDArraySyncCopyFromCPU", write)
 
 
 @contextlib.contextmanager

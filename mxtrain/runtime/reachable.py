@@ -260,6 +260,10 @@ class PythonState:
         self._saved = [place.read() for place in self._places]
         self._note()
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [place.owner for place in self._places if isinstance(place.owner, Block)]
+
     def _note(self) -> None:
         """Lay out the state so that `holds` runs no Python code for each place."""
         self._slots = [slot for place in self._places for slot in place.slots()]

@@ -32,14 +32,15 @@ _MOST_KNOWN = 512
 class Journal:
     """The values that some arrays had before a pass wrote into them."""
 
-    def __init__(self, is_watched: Callable[[NDArray], bool]) -> None:
-        self._is_watched = is_watched
-        self.written: dict[int, tuple[ArrayPlace, Array]] = {}  # By the array's id
+    def __init__(self, watched: Callable[[int], NDArray | None]) -> None:
+        """`watched` finds such an array by its `eager.key_of`."""
+        self._watched = watched
+        self.written: dict[int, tuple[ArrayPlace, Array]] = {}
 
-    def note(self, array: NDArray) -> None:
-        if id(array) not in self.written and self._is_watched(array) and array.stype == "default":
+    def note(self, key: int) -> None:
+        if key not in self.written and (array := self._watched(key)) is not None and array.stype == "default":
             place = ArrayPlace(array, "")
-            self.written[id(array)] = place, place.read()
+            self.written[key] = place, place.read()
 
     def undo(self) -> None:
         for place, saved in self.written.values():
@@ -61,7 +62,7 @@ class Notes:
     seed: Seed | None = None
     first_row: int = 0  # Of this device's part
     recorded: bool = False  # By autograd
-    inputs: dict[int, tuple[str, NDArray, Array]] = attrs.field(factory=dict)  # By id: a name, an argument, its source
+    inputs: dict[int, tuple[str, NDArray, Array]] = attrs.field(factory=dict)  # Name, argument and source
     custom: bool = False  # A CustomOp
     has_heads: bool = False  # An operator that defines its own gradient, such as make_loss
     normalised: list[NDArray] = attrs.field(factory=list)  # The outputs of heads that divide their own gradient
@@ -97,7 +98,7 @@ class _Facts(NamedTuple):
 class Inspector:
     """Seeds the random operators, checks labels and ids, and takes `notes`. `others` are further hooks."""
 
-    def __init__(self, others: Mapping[str, eager.Hook], before_write: Callable[[NDArray], None]) -> None:
+    def __init__(self, others: Mapping[str, eager.Hook], before_write: Callable[[int], None]) -> None:
         noted = HEADS | indices.INDEXED
         names = [name for name in eager.own_operator_names() if name in noted or kinds.may_be_random(name)]
         self._hooks = eager.OperatorHooks(dict.fromkeys(names, self._operator) | dict(others), self._before_write)
@@ -106,21 +107,19 @@ class Inspector:
         self.notes = Notes()
 
     @contextlib.contextmanager
-    def installed(self, notes: Notes) -> Iterator[None]:
+    def installed(self, notes: Notes, with_graphs: bool = True) -> Iterator[None]:
+        """Seeing the calls of hybridized blocks takes a patch of their class, which slows down all of Gluon."""
         outer, self.notes = self.notes, notes
+        graphs = hybridized.graph_calls(self._graph) if with_graphs else contextlib.nullcontext()
         try:
-            with (
-                self._hooks.installed(),
-                eager.assignments_noted(self._before_write),
-                hybridized.graph_calls(self._graph),
-            ):
+            with self._hooks.installed(), eager.host_writes_noted(self._before_write), graphs:
                 yield
         finally:
             self.notes = outer
 
-    def _before_write(self, array: NDArray) -> None:
-        self.notes.inputs.pop(id(array), None)
-        self._passed_on(array)
+    def _before_write(self, key: int) -> None:
+        self.notes.inputs.pop(key, None)
+        self._passed_on(key)
 
     def _operator(self, call: eager.Call) -> object:
         arrays = {f"input{slot}": array for slot, array in enumerate(call.inputs)}
@@ -195,7 +194,8 @@ class Inspector:
             with CLASSIC.entered():
                 check.check(arrays)
             return None
-        name, _, source = self.notes.inputs.get(id(arrays[check.name]), ("An array", None, arrays[check.name]))
+        array = arrays[check.name]
+        name, _, source = self.notes.inputs.get(eager.key_of(array), ("An array", array, array))
         data = to_numpy(source)
         if (bad := check.violations(data)) is None:
             return None

@@ -41,17 +41,14 @@ class AutogradRunner(DeviceRunner):
         self._setup, self._blocks = model.setup, gluon.descendants(model.setup.roots)
         self._is_first = first is None
         self._traits: BlockTraits = first._traits if first else BlockTraits(model.setup)
-        self._names: dict[int, str] = {}  # Of the handles, by id
-        self._journal = Journal(self._is_handle)
+        self._watched: dict[int, NDArray] = {}  # The handles, by their keys
+        self._journal = Journal(self._watched.get)
         self._can_undo = False
         self._head_gradient = functools.lru_cache(16)(functools.partial(_filled, context))
 
-    def _is_handle(self, array: NDArray) -> bool:
-        return id(array) in self._names
-
     def _retrain(self, frozen: Collection[str]) -> None:
         self._handles = {name: self._handle(name) for name in self.params}
-        self._names = {id(handle): name for name, handle in self._handles.items()}
+        self._watched = {eager.key_of(handle): handle for handle in self._handles.values()}
         # A wrapper, such as one that drops weights, may repeat a Parameter's name.
         owned = dict.fromkeys([*self.model.parameters.values(), *gluon.attribute_parameters(self._setup.roots)])
         self._substitution = eager.Substitution((p, self._handles[p.name]) for p in owned if p.name in self._handles)
@@ -64,7 +61,7 @@ class AutogradRunner(DeviceRunner):
                 kinds.freeze_statistics(graph, still)
                 self._frozen_graphs.append(eager.OtherGraph(block, graph.symbol()))
         hooks = dict.fromkeys(kinds.BATCH_NORMS if still else (), self._freeze_statistics)
-        self._inspector = Inspector(hooks, lambda array: self._journal.note(array))
+        self._inspector = Inspector(hooks, lambda key: self._journal.note(key))
         self._corrector = Corrector(self._blocks, self._handles, self.grads, self.model.auxiliary)
 
     def _handle(self, name: str) -> NDArray:
@@ -112,7 +109,7 @@ class AutogradRunner(DeviceRunner):
             traits.save_state()
         if training:
             self._statistics.take()
-        self._journal, self._can_undo = Journal(self._is_handle), True
+        self._journal, self._can_undo = Journal(self._watched.get), True
         if not (training or task.mode in traits.recorded):
             with contextlib.suppress(_NeedsRecording):
                 return self._call(batch, task, as_in_training, recorded=False)
@@ -156,15 +153,16 @@ class AutogradRunner(DeviceRunner):
         stack.enter_context(self.context)
         stack.enter_context(mx.autograd.record(training) if recorded else mx.autograd.pause())
         stack.enter_context(self._corrector.installed(training))
-        stack.enter_context(self._inspector.installed(notes))
+        stack.enter_context(self._inspector.installed(notes, self._traits.calls_graphs))
         if training and self._frozen_statistics:  # The hook sees no operator of a hybridized block.
             stack.enter_context(eager.unhybridized(self._blocks))
             for graph in self._frozen_graphs:
                 stack.enter_context(graph)
 
     def _reject_written_parameters(self) -> None:
-        written = [self._names[key] for key in self._journal.written if self._names[key] not in self.model.auxiliary]
-        if written:
+        keys = self._journal.written
+        names = [name for name, handle in self._handles.items() if eager.key_of(handle) in keys] if keys else []
+        if written := [name for name in names if name not in self.model.auxiliary]:
             raise InputError(
                 f"The block writes into {listed(written, 4)} during the pass, and each context would write its own "
                 "rows' values. Use one context or, for running statistics, make them with differentiable=False."
@@ -274,7 +272,7 @@ def _shower(watching: Sequence[BlockHooks], task: Task, notes: Notes) -> Show:
             if not hooks.knows(array):
                 array = hooks.see(origin, array)
         if source is not None:
-            notes.inputs[id(array)] = origin.name, array, source
+            notes.inputs[eager.key_of(array)] = origin.name, array, source
         return array
 
     return show

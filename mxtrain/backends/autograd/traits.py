@@ -73,6 +73,11 @@ class BlockTraits:
         self._graphs: list[object] = []  # What the hybridized blocks had compiled after that call
         self._stateful = [own for own in dict.fromkeys([*self._blocks, *setup.functions]) if not is_stock(own)]
         self._state: PythonState | None = None
+        self._reachable = PythonState(setup.functions).blocks  # With others that the code calls, such as a critic
+
+    @property
+    def calls_graphs(self) -> bool:
+        return any(isinstance(block, mx.gluon.SymbolBlock) or eager.is_hybridized(block) for block in self._reachable)
 
     def save_state(self) -> None:
         """Note the attributes of the user's own blocks. Gluon's layers keep their state in Parameters."""
@@ -155,7 +160,7 @@ class BlockTraits:
             if source is not None:
                 with mx.autograd.pause():
                     array = array.copy()  # A block may write into its inputs.
-                notes.inputs[id(array)] = origin.name, array, source
+                notes.inputs[eager.key_of(array)] = origin.name, array, source
                 if tape and origin.name in batch.axes:
                     tape.add_input(origin.name, array)
             return hooks.see(origin, array) if hooks and not hooks.knows(array) else array

@@ -59,7 +59,12 @@ def unmarked(
             own.append((parameter, array))
         elif array is not None and parameter.grad_req == "null":  # A write through a view escapes the Journal.
             own.append((parameter, array.copy()))
-    journal = Journal(lambda array: any(array is gluon.first_array(parameter) for parameter in parameters))
+
+    def array_of(key: int) -> NDArray | None:
+        arrays = (gluon.first_array(parameter) for parameter in parameters)
+        return next((array for array in arrays if array is not None and eager.key_of(array) == key), None)
+
+    journal = Journal(array_of)
     names = [name for name in eager.own_operator_names() if kinds.may_be_unsteady(name)] if steady else []
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(python_state_kept(setup.functions))
@@ -72,7 +77,7 @@ def unmarked(
             Corrector(gluon.descendants(setup.roots)).installed(training),
             setup.first_calls.as_first_called(),
             eager.OperatorHooks(dict.fromkeys(names, _steady_call), journal.note).installed(),
-            eager.assignments_noted(journal.note),
+            eager.host_writes_noted(journal.note),
             *watchers,
             hybridized.recompiled(_steady_symbol if steady else lambda symbol: symbol),
         ):
