@@ -47,6 +47,7 @@ class Batch:
     key: Hashable = None  # Of the bucket
     example: Example | None = None  # The size that the graph was written for
     first_row: int | None = None  # For a device's part: where it starts in the batch
+    asked: tuple[Task, Request] | None = attrs.field(default=None, init=False, repr=False)  # `Task.request` keeps it.
 
     @property
     def usual_axis(self) -> int:
@@ -141,9 +142,11 @@ class Task:
 
     def request(self, batch: Batch) -> Request:
         """All that decides the graph for this task and batch."""
-        shapes = tuple([(name, array.shape) for name, array in batch.arrays.items()])
-        settings = self.fetch, self.scaling, bool(self.observers), batch.example, self.trial
-        return Request(self.mode, shapes, batch.rows, batch.key, batch.masked, *settings)
+        if batch.asked is None or batch.asked[0] is not self:
+            shapes = tuple([(name, array.shape) for name, array in batch.arrays.items()])
+            settings = self.fetch, self.scaling, bool(self.observers), batch.example, self.trial
+            batch.asked = self, Request(self.mode, shapes, batch.rows, batch.key, batch.masked, *settings)
+        return batch.asked[1]
 
 
 @attrs.define
@@ -170,6 +173,8 @@ class Outputs:
     @property
     def loss(self) -> float | None:
         """None if no term's value is known."""
+        if len(self.losses) == 1:
+            return self.losses[0]
         values = [loss for loss, term in zip(self.losses, self.outline.terms) if loss is not None and term.reported]
         return sum(values) if values else None
 

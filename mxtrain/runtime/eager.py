@@ -44,7 +44,7 @@ def unhybridized(blocks: Iterable[Block]) -> Iterator[None]:
 
 def compiled_graphs(blocks: Iterable[Block]) -> list[object]:
     """What each hybridized one has compiled. That is None until it is called."""
-    return [block._cached_op for block in blocks if is_hybridized(block)]
+    return [block._cached_op for block in blocks if getattr(block, "_active", False)]
 
 
 def forget_graphs(blocks: Iterable[Block]) -> None:

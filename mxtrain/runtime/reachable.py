@@ -115,7 +115,7 @@ class _Walk:
         self._by_string = False  # The user's code may make up an attribute's name.
         self._read_only: list[Place] = []  # Their code is followed for the names in it.
         self._seen: dict[int, object] = {}
-        self._globals: dict[int, set[str]] = {}
+        self.globals: dict[int, set[str]] = {}
         self._pending = [(root, type(root).__name__) for root in roots]
         while self._pending:
             while self._pending:
@@ -183,10 +183,10 @@ class _Walk:
             return
         self.places.append(Fields(function, {key: key for key in ("__code__", "__defaults__", "__kwdefaults__")}))
         self.places.append(Namespace(vars(function), function, self._is_named))
-        if id(function.__globals__) not in self._globals:
-            read = self._globals[id(function.__globals__)] = set()
+        if id(function.__globals__) not in self.globals:
+            read = self.globals[id(function.__globals__)] = set()
             self.places.append(Namespace(function.__globals__, None, read.__contains__))
-        self._globals[id(function.__globals__)] |= names.globals
+        self.globals[id(function.__globals__)] |= names.globals
         self._pending += [(sys.modules.get(name), name) for name in names.modules]
         self.unwatched += [f"{name}()" for name in sorted(names.globals & {"globals", "eval", "exec"})]
 
@@ -254,6 +254,7 @@ class PythonState:
     def __init__(self, roots: Iterable[object], own: bool = False) -> None:
         walk = _Walk(roots, own)
         self.names, self._places = walk.names, walk.places
+        self.has_own_code = bool(walk.globals)  # Any function that is the user's
         self.unwatched = walk.unwatched  # What the code can read, but is too large or hidden to compare
         if not own:
             self._places += [Generator(np.random, "np.random"), Generator(random, "random")]

@@ -67,7 +67,8 @@ class Accumulator:
 
     def finish(self, runner: Runner) -> list[str]:
         """Give the runner the joint gradients, and return their names."""
-        present = [any(name in sums for sums in self._sums.values()) for name in runner.grads]
+        summed = set().union(*self._sums.values())
+        present = [name in summed for name in runner.grads]
         mark = zlib.crc32(repr(list(self._positions)).encode()) if self._positions else 0
         own = [self._rows, bool(self._rows), len(self._positions), mark, *present]
         rows, workers_with_rows, counts, marks, *present_on = self._cluster.sum_numbers(own)

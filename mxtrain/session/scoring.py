@@ -29,17 +29,14 @@ Metrics: TypeAlias = EvalMetric | Sequence[EvalMetric]
 
 def flatten(metrics: Metrics) -> list[EvalMetric]:
     """One metric or several, as a list with no composite in it."""
-
-    def leaves(item: Metrics) -> Iterator[EvalMetric]:
-        if isinstance(item, list | tuple | mx.metric.CompositeEvalMetric):
-            for child in getattr(item, "metrics", item):
-                yield from leaves(child)
-        elif isinstance(item, EvalMetric):
-            yield item
-        else:
-            raise InputError(f"Expected a metric such as mxtrain.Accuracy() or mx.metric.F1(); got {item!r}.")
-
-    return list(leaves(metrics))
+    if not isinstance(metrics, list | tuple | mx.metric.CompositeEvalMetric):
+        if not isinstance(metrics, EvalMetric):
+            raise InputError(f"Expected a metric such as mxtrain.Accuracy() or mx.metric.F1(); got {metrics!r}.")
+        return [metrics]
+    flat: list[EvalMetric] = []
+    for child in getattr(metrics, "metrics", metrics):
+        flat += [child] if isinstance(child, Metric) else flatten(child)
+    return flat
 
 
 def check_distinct(metrics: list[EvalMetric]) -> None:

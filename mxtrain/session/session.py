@@ -302,8 +302,8 @@ class Session(ParameterOwner):
                 outputs, parts = self._run(read, task, accumulates)
                 if given and len(given) != len(names := outputs.outline.output_names):
                     raise InputError(f"out_grads has {len(given)} entries, but the outputs are: {listed(names)}.")
-                if checker := next((watcher for watcher in self.watchers if watcher.check_finite), None):
-                    require_finite(checker, self, self._runner, read, task, outputs)
+                if self.watchers:
+                    require_finite(self, self._runner, read, task, outputs)
                 carried = self._states.take(outputs, fetch)
                 with scoring.scored(metrics, read, outputs, self.context, self._loss_totals):
                     if accumulates:
@@ -478,8 +478,11 @@ class Session(ParameterOwner):
         return batch
 
     def _task(self, mode: Mode, fetch: tuple[str, ...], seed: Seed | None = None) -> Task:
+        if self._states.fetch:
+            fetch += tuple(name for name in self._states.fetch if name not in fetch)
+        if not self.watchers:
+            return Task(mode, self._scaling, fetch, (), seed)
         observers = [watcher.before_pass(self, mode == "train") for watcher in self.watchers]
-        fetch += tuple(name for name in self._states.fetch if name not in fetch)
         checked = mode == "train" and any(watcher.check_finite for watcher in self.watchers)
         return Task(mode, self._scaling, fetch, [observer for observer in observers if observer], seed, checked=checked)
 

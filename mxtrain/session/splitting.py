@@ -52,6 +52,7 @@ class Splitter:
     placement: Placement
     _known: dict[Hashable, list[_Verdict]] = attrs.field(factory=dict)
     _state: PythonState | None = None  # What an untraced loss was verified with
+    _last: tuple[list[_Verdict], dict[Divisor, list[int]], Split] | None = None  # What followed from these verdicts
 
     def train(self, batch: Batch, task: Task, summed: bool) -> tuple[Outputs, list[Part]]:
         """Leaves the batch's gradient in the runner, and returns it by divisor too.
@@ -61,14 +62,12 @@ class Splitter:
         verdicts = self._verdicts(batch, thorough=True)
         if batch.has_out_grads:
             verdicts = [*verdicts, _Verdict(GIVEN, self.said or "mean")]
-        if not summed:
-            self._refuse_unknown(verdicts)
-        groups: dict[Divisor, list[int]] = {}
-        for index, (term, kind, *_) in enumerate(verdicts):
-            adds = summed or kind == "sum" or (task.scaling.rescaled and not term.normalised)
-            groups.setdefault("sum" if adds else term.count or "mean", []).append(index)
-
-        task = self._with_split(task, verdicts)
+        if self._last is None or self._last[0] is not verdicts:
+            if not summed:
+                self._refuse_unknown(verdicts)
+            self._last = verdicts, _by_divisor(verdicts, summed, task.scaling.rescaled), self._split(verdicts)
+        _, groups, split = self._last
+        task = self._with_split(task, split)
         if len(groups) > 1:
             outputs, gradients = self._run_by_divisor(batch, task, list(groups.values()))
         else:
@@ -87,13 +86,17 @@ class Splitter:
         verdicts = self._verdicts(batch, thorough=False)
         if any(verdict.problem or not (verdict.verified or verdict.term.per_row) for verdict in verdicts):
             return attrs.evolve(task, split=None)
-        return self._with_split(task, verdicts)
+        return self._with_split(task, self._split(verdicts))
 
     def loss_totals(self, batch: Batch, outputs: Outputs, workers: int) -> tuple[float, float]:
         """What a batch adds to the total of the Loss metric, and to its count. A sum is averaged over batches."""
-        loss, terms = outputs.loss, [term for term in outputs.outline.terms if term.known]
+        loss, terms = outputs.loss, outputs.outline.terms
         if loss is None:
             return 0.0, 0
+        if len(terms) == 1 and terms[0].per_row:
+            weight = outputs.size(0, terms[0])
+            return loss * weight, weight
+        terms = [term for term in terms if term.known]
         sums = [False] * len(terms)
         if not all(term.per_row for term in terms):
             verdicts = self._verdicts(batch, thorough=False)
@@ -107,12 +110,14 @@ class Splitter:
         weight = 1 if all(sums) else counts[0] if counts and all(term.count for term in terms) else outputs.rows
         return loss * weight, weight
 
-    def _with_split(self, task: Task, verdicts: Sequence[_Verdict]) -> Task:
-        split = Split(tuple(v.term for v in verdicts), tuple(v.reduction for v in verdicts), self.said)
+    def _split(self, verdicts: Sequence[_Verdict]) -> Split:
+        return Split(tuple(v.term for v in verdicts), tuple(v.reduction for v in verdicts), self.said)
+
+    def _with_split(self, task: Task, split: Split) -> Task:
         # Naming the terms tells the graph that it gets a part, whose count may be 0 where the whole batch's is not.
-        unbounded = any(term.count and not term.count.least for term in split.terms)
-        scaling = attrs.evolve(task.scaling, only=tuple(range(len(verdicts)))) if unbounded else task.scaling
-        return attrs.evolve(task, split=split, scaling=scaling)
+        if any(term.count and not term.count.least for term in split.terms):
+            task = attrs.evolve(task, scaling=attrs.evolve(task.scaling, only=tuple(range(len(split.terms)))))
+        return attrs.evolve(task, split=split) if len(self.placement.contexts) > 1 else task
 
     def _refuse_unknown(self, verdicts: Sequence[_Verdict]) -> None:
         for verdict in verdicts:
@@ -236,6 +241,14 @@ class Splitter:
             yield
         finally:
             assign(zeros, {name: mx.nd.zeros(array.shape) for name, array in zeros.items()})
+
+
+def _by_divisor(verdicts: Sequence[_Verdict], summed: bool, rescaled: bool) -> dict[Divisor, list[int]]:
+    groups: dict[Divisor, list[int]] = {}
+    for index, (term, kind, *_) in enumerate(verdicts):
+        adds = summed or kind == "sum" or (rescaled and not term.normalised)
+        groups.setdefault("sum" if adds else term.count or "mean", []).append(index)
+    return groups
 
 
 def _takes_word(verdict: _Verdict) -> bool:

@@ -68,8 +68,9 @@ class States:
             if value.shape != shape:
                 raise ShapeError(f"The state {name} has shape {shape}, but {slot[1]!r}, its source, has {value.shape}.")
             carried[name] = value.astype(self.specs[name].dtype)
-        for name in set(self.fetch) - set(fetched):
-            del outputs.values["fetch", name]
+        for name in self.fetch:
+            if name not in fetched:
+                outputs.values.pop(("fetch", name), None)
         return carried
 
     def checked(self, values: Mapping[str, Array]) -> Carried:

@@ -35,10 +35,11 @@ class Watcher(Protocol):
         """Locate the fault of a step that was not finite. `replay(observer)` repeats its pass, and changes nothing."""
 
 
-def require_finite(
-    watcher: Watcher, session: Session, runner: Runner, batch: Batch, task: Task, outputs: Outputs
-) -> None:
-    """If a pass was not finite, undo it, and raise the error in which `watcher` names the first bad tensor."""
+def require_finite(session: Session, runner: Runner, batch: Batch, task: Task, outputs: Outputs) -> None:
+    """With `check_finite`, undo a pass that was not finite, and raise the error that names the first bad tensor."""
+    watcher = next((watcher for watcher in session.watchers if watcher.check_finite), None)
+    if watcher is None:
+        return
 
     def replay(observer: Observer) -> None:
         if task.seed:

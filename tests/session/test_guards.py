@@ -258,6 +258,10 @@ def test_a_comparison_that_raises_has_not_passed():
     assert not model.traced and predicted(model, 60 * ONE) == 60
 
 
+def test_a_loss_that_takes_only_symbols_means_its_graph():
+    assert session(unit(), loss=lambda out, _: mx.sym.square(out)).step((3 * ONE, [0])).loss == 9
+
+
 def test_trials_take_nothing_from_an_iterator():
     net = Divided(lambda self: next(self.schedule))
     net.schedule, net.layer = (value for value in (1, 2, 4)), nn.Dense(1, use_bias=False, weight_initializer="ones")

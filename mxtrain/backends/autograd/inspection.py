@@ -106,16 +106,20 @@ class Inspector:
         self._known: dict[Hashable, _Facts] = {}
         self.notes = Notes()
 
+    def install(self, stack: contextlib.ExitStack, notes: Notes, graphs: bool = True, writes: bool = True) -> None:
+        """Each patch costs time, so the caller says whether there may be calls of `graphs`, and any `writes`."""
+        self.notes = notes
+        stack.enter_context(self._hooks.installed())
+        if writes:
+            stack.enter_context(eager.host_writes_noted(self._before_write))
+        if graphs:
+            stack.enter_context(hybridized.graph_calls(self._graph))
+
     @contextlib.contextmanager
-    def installed(self, notes: Notes, with_graphs: bool = True) -> Iterator[None]:
-        """Seeing the calls of hybridized blocks takes a patch of their class, which slows down all of Gluon."""
-        outer, self.notes = self.notes, notes
-        graphs = hybridized.graph_calls(self._graph) if with_graphs else contextlib.nullcontext()
-        try:
-            with self._hooks.installed(), eager.host_writes_noted(self._before_write), graphs:
-                yield
-        finally:
-            self.notes = outer
+    def installed(self, notes: Notes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.install(stack, notes)
+            yield
 
     def _before_write(self, key: int) -> None:
         self.notes.inputs.pop(key, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -22,14 +22,14 @@ from mxtrain.graph import kinds
 from mxtrain.graph.anatomy import Origin
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.objective import Outline, check_out_grad, out_grad_name
-from mxtrain.graph.reduction import Term
+from mxtrain.graph.reduction import GIVEN, Term
 from mxtrain.graph.shapes import Shape
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs, Task, Values
 from mxtrain.params import Arrays
 from mxtrain.runtime import eager, gluon, private
 from mxtrain.runtime.contexts import reduces_on_device
-from mxtrain.runtime.modes import CLASSIC, classic, like
+from mxtrain.runtime.modes import CLASSIC, Result, classic, like
 
 
 class AutogradRunner(DeviceRunner):
@@ -83,14 +83,12 @@ class AutogradRunner(DeviceRunner):
                 outputs = self._traits.trial(batch, task, self.context, self.params)
             self._plain_layouts()
             return lambda: outputs
-        with self._errors_located(batch, task):
-            wait = self._queue(batch, task)
-        return self._errors_located(batch, task)(wait)
+        wait = self._undone_on_error(self._queue, batch, task)
+        return functools.partial(self._undone_on_error, lambda *_: wait(), batch, task)
 
-    @contextlib.contextmanager
-    def _errors_located(self, batch: Batch, task: Task) -> Iterator[None]:
+    def _undone_on_error(self, function: Callable[[Batch, Task], Result], batch: Batch, task: Task) -> Result:
         try:
-            yield
+            return function(batch, task)
         except BaseException as error:
             self.undo()
             if not isinstance(error, mx.MXNetError):
@@ -123,9 +121,7 @@ class AutogradRunner(DeviceRunner):
         fetcher = Fetcher(task.fetch, self.params, self.grads if training else {})
         observers = [*task.observers, fetcher] if task.fetch else task.observers
         with contextlib.ExitStack() as stack:
-            self._enter(stack, notes, training, recorded)
-            unhybridized = bool(observers or (training and self._frozen_statistics))
-            stack.enter_context(self._traits.calling(as_in_training, training, recorded, unhybridized))
+            self._enter(stack, notes, training, as_in_training, bool(observers))
             watching = [BlockHooks(observer, self._setup.roots) for observer in observers]
             for hooks in watching:
                 stack.callback(hooks.close)
@@ -147,14 +143,23 @@ class AutogradRunner(DeviceRunner):
         outline = Outline.of_block(len(computed.outputs), terms)
         return functools.partial(self._outputs, computed, outline, fetcher.values(), notes, batch, trained, training)
 
-    def _enter(self, stack: contextlib.ExitStack, notes: Notes, training: bool, recorded: bool) -> None:
+    def _enter(
+        self, stack: contextlib.ExitStack, notes: Notes, training: bool, as_in_training: bool, watched: bool
+    ) -> None:
+        traits, frozen = self._traits, training and bool(self._frozen_statistics)
         stack.enter_context(self._substitution)
         stack.enter_context(self._setup.numpy.entered())
         stack.enter_context(self.context)
-        stack.enter_context(mx.autograd.record(training) if recorded else mx.autograd.pause())
+        stack.enter_context(mx.autograd.record(training) if notes.recorded else mx.autograd.pause())
         stack.enter_context(self._corrector.installed(training))
-        stack.enter_context(self._inspector.installed(notes, self._traits.calls_graphs))
-        if training and self._frozen_statistics:  # The hook sees no operator of a hybridized block.
+        self._inspector.install(stack, notes, calls_graphs := traits.calls_graphs, traits.has_own_code)
+        # Autograd's real mode would send the code down the wrong branch.
+        answer = as_in_training if not training and (as_in_training or notes.recorded) else None
+        if calls_graphs:
+            stack.enter_context(traits.compiling(answer, watched or frozen))
+        elif answer is not None:
+            stack.enter_context(eager.mode_answered(answer))
+        if frozen:  # The hook sees no operator of a hybridized block.
             stack.enter_context(eager.unhybridized(self._blocks))
             for graph in self._frozen_graphs:
                 stack.enter_context(graph)
@@ -185,7 +190,8 @@ class AutogradRunner(DeviceRunner):
         # Operators such as make_loss ignore the gradient from above, so their factor is applied afterwards.
         later = factors[0] if factors and (notes.has_heads or notes.custom) else 1.0
         heads = [self._head_gradient(loss.shape, loss.dtype, f / later) for loss, f in zip(ends, factors, strict=True)]
-        for index, output in enumerate(computed.outputs if task.scaling.includes(len(computed.losses)) else ()):
+        steered = terms[-1] is GIVEN and task.scaling.includes(len(terms) - 1)
+        for index, output in enumerate(computed.outputs if steered else ()):
             if (given := batch.arrays.get(out_grad_name(index))) is not None:
                 check_out_grad(index, given.shape, classic(output).shape)
                 ends.append(output)
@@ -197,12 +203,12 @@ class AutogradRunner(DeviceRunner):
             hooks.show_gradients(later)
         # As with Trainer's ignore_stale_grad, a parameter that this pass didn't reach is not updated.
         trained = [name for name in self.grads if eager.take_fresh_gradient(self._handles[name])]
-        with mx.autograd.pause(), CLASSIC.entered():
-            if later != 1:
-                for name in trained:
+        if later != 1 or len(trained) < len(self.grads):
+            with mx.autograd.pause(), CLASSIC.entered():
+                for name in trained if later != 1 else ():
                     self.grads[name] *= later
-            for name in self.grads.keys() - trained:
-                self.grads[name][:] = 0
+                for name in self.grads.keys() - trained:
+                    self.grads[name][:] = 0
         return [name for name in trained if name not in self._corrector.fixed_gammas]
 
     def _outputs(

@@ -73,11 +73,15 @@ class BlockTraits:
         self._graphs: list[object] = []  # What the hybridized blocks had compiled after that call
         self._stateful = [own for own in dict.fromkeys([*self._blocks, *setup.functions]) if not is_stock(own)]
         self._state: PythonState | None = None
-        self._reachable = PythonState(setup.functions).blocks  # With others that the code calls, such as a critic
+        reachable = PythonState(setup.functions)
+        self.has_own_code = reachable.has_own_code
+        self._hybrid = [block for block in reachable.blocks if isinstance(block, mx.gluon.HybridBlock)]
+        self._has_symbol_block = any(isinstance(block, mx.gluon.SymbolBlock) for block in self._hybrid)
 
     @property
     def calls_graphs(self) -> bool:
-        return any(isinstance(block, mx.gluon.SymbolBlock) or eager.is_hybridized(block) for block in self._reachable)
+        """Whether a hybridized block may be called: a child, or another that the code can reach, such as a critic."""
+        return self._has_symbol_block or bool(eager.compiled_graphs(self._hybrid))
 
     def save_state(self) -> None:
         """Note the attributes of the user's own blocks. Gluon's layers keep their state in Parameters."""
@@ -99,16 +103,15 @@ class BlockTraits:
             eager.forget_graphs(self._blocks)
 
     @contextlib.contextmanager
-    def calling(self, as_in_training: bool, training: bool, recorded: bool, unhybridized: bool) -> Iterator[None]:
-        """Surrounds a pass. It tells the code which branch to take, where autograd's real mode would mislead it."""
+    def compiling(self, answer: bool | None, unhybridized: bool) -> Iterator[None]:
+        """Surrounds a pass that may compile a hybridized block. `answer` is as in `eager.mode_answered`."""
         compiles = None in eager.compiled_graphs(self._blocks)
-        misleads = not training and (as_in_training or recorded)
         with contextlib.ExitStack() as stack:
             if compiles or unhybridized:
                 stack.enter_context(self._setup.first_calls.as_first_called())
             use = eager.ModeUse()
-            if compiles or misleads:
-                use = stack.enter_context(eager.mode_answered(as_in_training if misleads else None))
+            if compiles or answer is not None:
+                use = stack.enter_context(eager.mode_answered(answer))
             try:
                 yield
             finally:

@@ -219,6 +219,8 @@ class _Comparison:
                 found = self._on_graph(stage, self._arrays(values, context))
             except Exception as error:
                 forget_errors()
+                if isinstance(error, AssertionError) and "Symbol instances" in str(error):
+                    return  # It calls `mx.sym` by name, so its graph is all the meaning that it has.
                 cause = mxnet_reason(error) if isinstance(error, mx.MXNetError) else f"{type(error).__name__}: {error}"
                 where = f" ({line})" if (line := users_line(error)) and flow.executed else ""
                 failure = f"a trial raised {textwrap.shorten(cause, 300).rstrip('.')}{where}"

@@ -192,9 +192,11 @@ class Plan:
         private.forward(self.executor, self._training)
 
     def backward(self) -> None:
-        if self._differentiates:
+        if self._differentiates and self.custom:
             with from_heads():
                 private.backward(self.executor)
+        elif self._differentiates:
+            private.backward(self.executor)
         if self.objective.gradient_scale != 1:
             for grad in [*self.grads.values(), *self._probes.values()]:
                 grad *= self.objective.gradient_scale

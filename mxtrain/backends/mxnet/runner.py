@@ -63,13 +63,19 @@ class ExecutorRunner(DeviceRunner):
         if plan.single_thread and not self._single_thread:
             self._single_thread = plan.single_thread
             plan.single_thread.begin()
+        if not task.observers:
+            self._compute(plan, training)
+            return
         with contextlib.ExitStack() as listeners:
             for observer in task.observers:
                 listeners.enter_context(plan.listener(observer))
-            plan.forward()
-            if training:
-                plan.backward()
-                self._statistics.fence()
+            self._compute(plan, training)
+
+    def _compute(self, plan: Plan, training: bool) -> None:
+        plan.forward()
+        if training:
+            plan.backward()
+            self._statistics.fence()
 
     def _outputs(self, plan: Plan, batch: Batch, task: Task) -> Outputs:
         try:
