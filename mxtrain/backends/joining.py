@@ -92,8 +92,8 @@ class Joiner:
         if trial := self._trial(slot, batch, task):
             (whole, _), *parts = trial
             fitting = reduction.decide(Term(""), whole, [p for p, _ in parts], [rows for _, rows in parts], _TOLERANCE)
-        if not fitting and task.split and task.split.said:
-            fitting = [task.split.said]
+        if not fitting and task.split and task.split.stated:
+            fitting = [task.split.stated]
         if not fitting:
             raise InputError(
                 f"{_named(slot)} has no batch axis, and is neither a sum nor a mean over the rows, so it can't be put "

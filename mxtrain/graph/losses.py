@@ -75,6 +75,7 @@ class Losses:
             elif loss.value is not None:
                 factor = self.scaling.of_loss(lengths[head] if undivided else rows) / self.gradient_scale
                 _set_scale(head, head.option("grad_scale", 1.0) * factor)
+                _block_label(head)
 
     def add_given(self, pairs: Sequence[tuple[Tensor, Tensor]], dtype: str) -> None:
         """Give each output the gradient that is paired with it."""
@@ -129,3 +130,10 @@ def silence(head: Node) -> None:
         head.inputs = [tensor if tensor.node.name in states else op("BlockGrad", tensor) for tensor in head.inputs]
     else:
         _set_scale(head, 0)
+        _block_label(head)
+
+
+def _block_label(head: Node) -> None:
+    """Some heads leave their label's gradient unwritten, which matters where a label is computed from parameters."""
+    if head.op in heads.LABELLED and not heads.origin(head.inputs[1]).is_variable:
+        head.inputs[1] = op("BlockGrad", head.inputs[1])

@@ -117,7 +117,7 @@ class Split:
 
     terms: tuple[Term, ...] = ()
     reductions: tuple[Reduction, ...] = ()  # One for each term
-    said: Reduction | None = None  # The user's word, for whatever can't be verified
+    stated: Reduction | None = None  # The user's `reduction=`, for whatever can't be verified
 
     def weights(self, index: int, parts: Sequence[Outputs]) -> list[float]:
         """Each part's factor in the value, and the gradient, of one of the whole batch's terms."""

@@ -96,7 +96,7 @@ def trace_block(setup: BlockSetup) -> Trace:
     """Raises UntraceableError, and leaves all Python state as it was."""
     _reject_what_graphs_miss(setup)
     for parameter in setup.parameters().values():
-        gluon.forget_stale_variable(parameter)
+        gluon.ready_variable(parameter)
     state, of_loss = PythonState(setup.functions), PythonState(setup.functions[1:])
     for who, own in (setup.loss_name, of_loss), (setup.block_name, state):
         if own.unwatched and (own is of_loss or not eager.is_hybridized(setup.block)):

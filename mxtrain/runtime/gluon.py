@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.gluon import Block, Parameter
 
 from mxtrain.errors import InputError
-from mxtrain.runtime.private import location
+from mxtrain.runtime.private import DTYPES, location
 
 
 def descendants(roots: Iterable[object]) -> list[Block]:
@@ -53,10 +53,10 @@ def settings(parameters: Iterable[Parameter]) -> list[tuple[str, float, float]]:
     return [(parameter._grad_req, parameter.lr_mult, parameter.wd_mult) for parameter in parameters]
 
 
-def forget_stale_variable(parameter: Parameter) -> None:
-    """A Parameter keeps the Symbol that it was first traced as, with the dtype that it had before any cast()."""
-    if parameter._var is not None and parameter._var.infer_type_partial()[0] != [np.dtype(parameter.dtype).type]:
-        parameter._var = None
+def ready_variable(parameter: Parameter) -> None:
+    """Make the Symbol that a Parameter is traced as. One made earlier has the dtype from before any cast()."""
+    if np.dtype(parameter.dtype) in DTYPES:
+        parameter.var()._set_attr(__dtype__=str(DTYPES.index(np.dtype(parameter.dtype))))
 
 
 @contextlib.contextmanager
@@ -67,6 +67,7 @@ def restored_on_error(parameters: Iterable[Parameter]) -> Iterator[None]:
         yield
     except BaseException:
         for live, fields in saved:
+            fields["_var"] = live["_var"]  # It can be made only once if its initializer is a Constant of an array.
             live.clear()
             live.update(fields)
         raise

@@ -28,7 +28,6 @@ from mxtrain.runtime.reachable import PythonState
 from mxtrain.session.accumulator import Divisor, Part, add_to
 from mxtrain.session.choice import Placement
 
-_TRIAL = Task("evaluate", trial=True)
 _UNTRIED = "the net can't be tried on other numbers of rows"
 _ROUNDING = 1e-5  # Of a loss for each row that is close to 0
 
@@ -44,11 +43,11 @@ class _Verdict(NamedTuple):
 
 @attrs.define
 class Splitter:
-    """`said` is the user's `reduction=`."""
+    """`stated` is the user's `reduction=`."""
 
     model: Model
     runner: Runner
-    said: Reduction | None
+    stated: Reduction | None
     placement: Placement
     _known: dict[Hashable, list[_Verdict]] = attrs.field(factory=dict)
     _state: PythonState | None = None  # What an untraced loss was verified with
@@ -61,7 +60,7 @@ class Splitter:
         """
         verdicts = self._verdicts(batch, thorough=True)
         if batch.has_out_grads:
-            verdicts = [*verdicts, _Verdict(GIVEN, self.said or "mean")]
+            verdicts = [*verdicts, _Verdict(GIVEN, self.stated or "mean")]
         if self._last is None or self._last[0] is not verdicts:
             if not summed:
                 self._refuse_unknown(verdicts)
@@ -76,7 +75,7 @@ class Splitter:
             self._known.clear()
             raise InputError("The loss must have as many terms for one batch as for another, or it can't be split.")
         for verdict, loss in zip(verdicts, outputs.losses, strict=True):
-            if not (summed or verdict.verified or verdict.term.per_row or self.said) and loss and math.isfinite(loss):
+            if not (summed or verdict.verified or verdict.term.per_row or self.stated) and loss and math.isfinite(loss):
                 raise _refusal(verdict.term, "it was 0 or not finite in the trial")
         sizes = [outputs.size(indices[0], verdicts[indices[0]].term) for indices in groups.values()]
         return outputs, [Part(*part) for part in zip(groups, sizes, gradients, strict=True)]
@@ -111,7 +110,7 @@ class Splitter:
         return loss * weight, weight
 
     def _split(self, verdicts: Sequence[_Verdict]) -> Split:
-        return Split(tuple(v.term for v in verdicts), tuple(v.reduction for v in verdicts), self.said)
+        return Split(tuple(v.term for v in verdicts), tuple(v.reduction for v in verdicts), self.stated)
 
     def _with_split(self, task: Task, split: Split) -> Task:
         # Naming the terms tells the graph that it gets a part, whose count may be 0 where the whole batch's is not.
@@ -121,13 +120,13 @@ class Splitter:
 
     def _refuse_unknown(self, verdicts: Sequence[_Verdict]) -> None:
         for verdict in verdicts:
-            if verdict.problem and not self.said:
+            if verdict.problem and not self.stated:
                 raise _refusal(verdict.term, verdict.problem)
-        others = [v for v in verdicts if v.verified and not v.problem and v.reduction != self.said]
-        if self.said and others and len(others) == len(verdicts):
+        others = [v for v in verdicts if v.verified and not v.problem and v.reduction != self.stated]
+        if self.stated and others and len(others) == len(verdicts):
             raise InputError(
-                f"reduction={self.said!r} says what the loss is, but {others[0].term.name} is a {others[0].reduction} "
-                "over the batch. Leave the argument out; it doesn't change the loss."
+                f"reduction={self.stated!r} says what the loss is, but {others[0].term.name} is a "
+                f"{others[0].reduction} over the batch. Leave the argument out; it doesn't change the loss."
             )
 
     def _run_by_divisor(
@@ -177,8 +176,8 @@ class Splitter:
             return known
         with self._zeros_varied() if thorough else contextlib.nullcontext():
             verdicts = self._trial(batch)
-        if self.said:
-            verdicts = [v._replace(reduction=self.said) if _takes_word(v) else v for v in verdicts]
+        if self.stated:
+            verdicts = [v._replace(reduction=self.stated) if _needs_stating(v) else v for v in verdicts]
         if all(verdict.verified for verdict in verdicts):
             self._known[key, thorough] = verdicts
             if not self.model.traced and not all(v.term.per_row for v in verdicts):
@@ -195,10 +194,17 @@ class Splitter:
             raise
         except Exception:  # A net may take only one batch size, and a block can say so in any way.
             forget_errors()
-            terms = self.runner.run(batch.part(0, most).without_out_grads(), _TRIAL).outline.terms
+            terms = self._run_trial(batch.part(0, most).without_out_grads()).outline.terms
             problems = [(most > 1 and term.obstacle) or ("" if term.per_row else _UNTRIED) for term in terms]
             return [_Verdict(term, problem=problem) for term, problem in zip(terms, problems, strict=True)]
         return verdicts
+
+    def _run_trial(self, batch: Batch) -> Outputs:
+        generators = random_state()  # A CustomOp may draw from them.
+        try:
+            return self.runner.run(batch, Task("evaluate", trial=True))
+        finally:
+            set_random_state(generators)
 
     @property
     def _tolerance(self) -> float:
@@ -209,7 +215,7 @@ class Splitter:
 
     def _compared(self, batches: Sequence[Batch]) -> list[_Verdict]:
         """From a batch and its parts."""
-        whole, *parts = results = [self.runner.run(batch, _TRIAL) for batch in batches]
+        whole, *parts = results = [self._run_trial(batch) for batch in batches]
         verdicts = []
         for index, term in enumerate(whole.outline.terms):
             values = [_value(index, outputs) for outputs in results]
@@ -251,7 +257,7 @@ def _by_divisor(verdicts: Sequence[_Verdict], summed: bool, rescaled: bool) -> d
     return groups
 
 
-def _takes_word(verdict: _Verdict) -> bool:
+def _needs_stating(verdict: _Verdict) -> bool:
     return bool(verdict.problem) or not (verdict.verified or verdict.term.per_row)
 
 

@@ -237,6 +237,12 @@ def test_a_sum_beside_a_mean_is_not_split():
         scaled_input(mixed, accumulate=2).step((X, REAL))
 
 
+def test_a_label_that_is_computed_from_parameters_gets_no_gradient():
+    trained = scaled_input(lambda z, y: S.LinearRegressionOutput(z, z * 3 + y * 0))
+    trained.step((X, REAL))
+    np.testing.assert_allclose(trained.grads["w"].asnumpy()[0], (-2 * X**2).sum(0) / 24, atol=1e-6)
+
+
 def test_a_softmax_over_flattened_sequences_is_refused():
     with pytest.raises(mt.ShapeError, match="preserve_shape"):
         scaled_input(lambda z, y: S.SoftmaxOutput(by_time(z), y)).step((X, TAGS))

@@ -262,6 +262,10 @@ def test_a_loss_that_takes_only_symbols_means_its_graph():
     assert session(unit(), loss=lambda out, _: mx.sym.square(out)).step((3 * ONE, [0])).loss == 9
 
 
+def test_an_initializer_that_holds_an_array_does_not_keep_a_block_from_being_traced():
+    assert session(nn.Dense(1, weight_initializer=mx.init.Constant(mx.nd.ones((1, 1))))).traced
+
+
 def test_trials_take_nothing_from_an_iterator():
     net = Divided(lambda self: next(self.schedule))
     net.schedule, net.layer = (value for value in (1, 2, 4)), nn.Dense(1, use_bias=False, weight_initializer="ones")

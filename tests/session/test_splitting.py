@@ -1,6 +1,10 @@
 """A split batch gives the whole batch's step, or an error."""
 
+import os
+from pathlib import Path
+
 import mxnet as mx
+import nets
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -160,6 +164,29 @@ def test_the_passes_for_several_heads_share_their_random_numbers_and_count_once_
         parted.flush()
     assert_close(parted, whole)
     assert [record.name for record in monitor.records].count("norm_output") == 1
+
+
+WORKER = """
+import numpy as np, mxtrain as mt, test_splitting as t
+
+session = mt.Session(t.two_valid_heads(), {"x": (4, 1)}, optimizer=mt.SGD(1), kvstore="dist_sync")
+for edges in ([0, 1, 4], [0, 4, 4]):
+    start, stop = edges[session.cluster.rank :][:2]
+    session.step([array[start:stop] for array in (t.X, *t.LABELS)] if stop > start else None)
+mt.save_params(session, f"worker{session.cluster.rank}.npz")
+"""
+
+
+def test_workers_divide_each_head_by_the_jobs_valid_positions(python, tmp_path):
+    (tmp_path / "worker.py").write_text(WORKER)
+    folders = [Path(__file__).parent, Path(nets.__file__).parent, Path(mt.__file__).parents[1]]
+    done = python("-m", "mxtrain", "launch", "-n", 2, "worker.py", PYTHONPATH=os.pathsep.join(map(str, folders)))
+    assert done.returncode == 0, done.stderr
+    whole = mt.Session(two_valid_heads(), {"x": (4, 1)}, optimizer=mt.SGD(1))
+    for _ in range(2):
+        whole.step((X, *LABELS))
+    for rank in range(2):
+        assert_close(mt.load_params(tmp_path / f"worker{rank}.npz"), whole)
 
 
 def test_a_label_that_is_masked_in_only_some_parts_of_an_update_is_refused():

@@ -47,7 +47,7 @@ class Journal:
             place.write(saved)
 
 
-class _Doubt(NamedTuple):
+class _SuspectLabels(NamedTuple):
     """Labels of `pick` that are out of range. They are allowed where the loss's gradient shows that they are masked."""
 
     probe: NDArray  # A zero that was added to the picked values
@@ -66,13 +66,13 @@ class Notes:
     custom: bool = False  # A CustomOp
     has_heads: bool = False  # An operator that defines its own gradient, such as make_loss
     normalised: list[NDArray] = attrs.field(factory=list)  # The outputs of heads that divide their own gradient
-    doubts: list[_Doubt] = attrs.field(factory=list)
-    needs_recording: bool = False  # There was a doubt, but no gradient to settle it by.
+    suspects: list[_SuspectLabels] = attrs.field(factory=list)
+    needs_recording: bool = False  # There were suspect labels, but no gradient to check them by.
 
-    def settle_doubts(self, ends: Sequence[NDArray]) -> None:
+    def check_suspects(self, ends: Sequence[NDArray]) -> None:
         """Refuse a label out of range that has a part in the `ends` of the pass."""
-        ends = [end for end in ends if self.doubts and eager.is_recorded(end)]
-        for probe, bad, refusal in self.doubts if ends else ():
+        ends = [end for end in ends if self.suspects and eager.is_recorded(end)]
+        for probe, bad, refusal in self.suspects if ends else ():
             try:
                 gradient = classic(mx.autograd.grad(ends, [probe], retain_graph=True)[0]).asnumpy()
             except mx.MXNetError as error:
@@ -182,9 +182,9 @@ class Inspector:
         notes.has_heads |= facts.has_heads
         if facts.random and notes.seed:
             notes.seed.apply()
-        doubtful = [found for check in facts.checks or () if (found := self._check(check, arrays, layer))]
+        suspects = [found for check in facts.checks or () if (found := self._check(check, arrays, layer))]
         result = run()
-        for bad, refusal in doubtful:
+        for bad, refusal in suspects:
             result = self._probed(result, bad, refusal)
         if facts.has_heads:
             notes.normalised += [output for output, own in zip(flattened(result), facts.normalised) if own]
@@ -219,7 +219,7 @@ class Inspector:
         with mx.autograd.pause():
             probe = mx.np.zeros_like(output) if isinstance(output, mx.np.ndarray) else mx.nd.zeros_like(output)
             probe.attach_grad()
-        self.notes.doubts.append(_Doubt(probe, bad, refusal))
+        self.notes.suspects.append(_SuspectLabels(probe, bad, refusal))
         return mapped(lambda array: array + probe if array is output else array, result)
 
 

@@ -127,7 +127,7 @@ class AutogradRunner(DeviceRunner):
                 stack.callback(hooks.close)
             try:
                 computed = compute(
-                    self._setup, batch, self.context, task.mode != "predict", _shower(watching, task, notes)
+                    self._setup, batch, self.context, task.mode != "predict", _show_function(watching, task, notes)
                 )
             except mx.MXNetError as error:  # It may call autograd.grad, as for a gradient penalty.
                 if recorded or NOT_RECORDED not in str(error):
@@ -135,7 +135,7 @@ class AutogradRunner(DeviceRunner):
                 notes.needs_recording = True
             if notes.needs_recording and not recorded:
                 raise _NeedsRecording
-            notes.settle_doubts(computed.losses or computed.outputs)
+            notes.check_suspects(computed.losses or computed.outputs)
             terms = terms_of(computed, notes, batch)
             trained = self._backward(computed, terms, notes, batch, task, watching) if training else []
         if training and batch.first_row is not None:
@@ -268,7 +268,7 @@ def _filled(context: mx.Context, shape: Shape, dtype: np.dtype, value: float) ->
         return mx.nd.full(shape, value, context, dtype)
 
 
-def _shower(watching: Sequence[BlockHooks], task: Task, notes: Notes) -> Show:
+def _show_function(watching: Sequence[BlockHooks], task: Task, notes: Notes) -> Show:
     """A function that shows each watcher an array that no block has made: an input, a label or a loss."""
 
     def show(origin: Origin, array: NDArray, source: Array | None) -> NDArray:

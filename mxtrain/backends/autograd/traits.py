@@ -26,7 +26,7 @@ from mxtrain.params import Arrays
 from mxtrain.runtime import eager, gluon
 from mxtrain.runtime.devices import forget_errors
 from mxtrain.runtime.flow import users_line
-from mxtrain.runtime.modes import classic, seeded
+from mxtrain.runtime.modes import classic
 from mxtrain.runtime.places import Generator
 from mxtrain.runtime.reachable import PythonState, is_stock
 
@@ -122,15 +122,12 @@ class BlockTraits:
         def outputs(trial: _Trial) -> list[np.ndarray]:
             return [array.asnumpy() for array in trial.computed.outputs]
 
-        with seeded(0):
-            first = self._trial(batch, context, True, True)
-            as_in_training, expected = first.asked, outputs(first)
-            if first.asked and (
-                first.stateful or not _same(expected, outputs(self._trial(batch, context, True, True)))
-            ):
-                with contextlib.suppress(Exception):  # The loss may not take the other branch's outputs at all.
-                    other = outputs(self._trial(batch, context, False, True))
-                    as_in_training = [array.shape for array in other] != [array.shape for array in expected]
+        first = self._trial(batch, context, True, True)
+        as_in_training, expected = first.asked, outputs(first)
+        if first.asked and (first.stateful or not _same(expected, outputs(self._trial(batch, context, True, True)))):
+            with contextlib.suppress(Exception):  # The loss may not take the other branch's outputs at all.
+                other = outputs(self._trial(batch, context, False, True))
+                as_in_training = [array.shape for array in other] != [array.shape for array in expected]
         self.validates_as_in_training = as_in_training
 
     def trial(self, batch: Batch, task: Task, context: mx.Context, params: Arrays) -> Outputs:
@@ -140,8 +137,7 @@ class BlockTraits:
             self.observe_validation(batch, context)
         tape, fetcher = Tape(), Fetcher(task.fetch, params, {})
         as_in_training = with_loss and bool(self.validates_as_in_training)
-        with seeded(0):
-            trial = self._trial(batch, context, as_in_training, with_loss, tape, fetcher if task.fetch else None)
+        trial = self._trial(batch, context, as_in_training, with_loss, tape, fetcher if task.fetch else None)
         terms = terms_of(trial.computed, trial.notes, batch)
         terms = [tape.examined(term, loss) for term, loss in zip(terms, trial.computed.losses, strict=False)]
         outline = Outline.of_block(len(trial.computed.outputs), terms)
