@@ -41,9 +41,14 @@ class Losses:
         return op("Concat", *self._totals, dim=0, num_args=len(self._totals))
 
     def add_heads(
-        self, found: Sequence[Node], gluon: Sequence[Node], masked: Collection[str], dtypes: Mapping[str, DTypeLike]
+        self,
+        found: Sequence[Node],
+        gluon: Sequence[Node],
+        outputs: Sequence[Tensor],
+        masked: Collection[str],
+        dtypes: Mapping[str, DTypeLike],
     ) -> None:
-        """`gluon` are the heads that stand for a Gluon loss."""
+        """`gluon` are the heads that stand for a Gluon loss, and `outputs` are the net's."""
         if any(head.op in _UNSCALED for head in found):
             self.gradient_scale = self.scaling.of_loss(self.rows)
         for head in found:  # A CustomOp that computes a Gluon loss may ignore the gradient from above.
@@ -51,6 +56,8 @@ class Losses:
                 self.gradient_scale = self.scaling.of_loss(self.shapes[head.inputs[0]][0])
         outer = [head.inputs[0] for head in found if head.op in heads.MAKE_LOSS]
         inner = set(upstream(outer, stop=["BlockGrad"]))
+        if not gluon:  # A head with a label that is an output of a Symbol is a loss in its own right.
+            inner -= {head for head in map(heads.origin, outputs) if head.op in heads.LABELLED}
         totals = Totals(self.graph, self.shapes, self.inputs)
         forms = [self._form(head, totals) for head in found]
         lengths = {head: self.shapes[head.inputs[0]][0] for head in found if head.inputs}

@@ -148,6 +148,7 @@ def build(
     # As under a Trainer, a Gluon loss is all that is differentiated, and a CustomOp below it is no head.
     ends = graph.outputs[visible:] or graph.outputs
     found = [head for head in heads.find_heads(ends) if head.op != "Custom" or Tensor(head) not in steered.values()]
+    found = [head for head in found if head.option("grad_scale", 1)]  # With a scale of 0 it is just an output.
     idle = [node for node in graph.nodes() if node.op in heads.LABELLED | heads.MAKE_LOSS and node not in found]
     missing = {name for name in labels if name not in given}
     for index, head in enumerate(found + idle if missing else []):
@@ -185,7 +186,7 @@ def build(
         sources = {head: heads.origin(head.inputs[1]).name for head in found + idle if head.op in heads.LABELLED}
         rowwise = request.example.places(given, request.rows) if request.example else given
         losses = Losses(objective.graph, shapes, rowwise, request.rows, request.scaling, request.trial)
-        losses.add_heads(found, gluon_heads, request.masked, dtypes)
+        losses.add_heads(found, gluon_heads, graph.outputs[:visible], request.masked, dtypes)
         for head in idle:
             silence(head)
         if steered:

@@ -3,70 +3,41 @@
 from __future__ import annotations
 
 import functools
-import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Concatenate
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import mxnet as mx
-import numpy as np
 
-from mxtrain.arrays import Array, ArrayLike, to_numpy
+from mxtrain.arrays import ArrayLike
 from mxtrain.errors import InputError, listed, whole
 from mxtrain.graph.calls import LossFunction
 from mxtrain.graph.objective import Mode
 from mxtrain.graph.reduction import Reduction
 from mxtrain.graph.scaling import Scaling
-from mxtrain.graph.shapes import Inputs, Spec
+from mxtrain.graph.shapes import Inputs
 from mxtrain.keys import Names, as_names
 from mxtrain.model.initializers import Initial, Initializer
-from mxtrain.model.model import BucketFunction, Model
+from mxtrain.model.model import BucketFunction
 from mxtrain.model.protocol import Batch, Outputs, Task
 from mxtrain.model.setup import BlockSetup
 from mxtrain.model.symbols import symbol_model
 from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.updater import Updater
-from mxtrain.params import Arrays, LoadReport, ParameterOwner, ParameterSource, assign, match
-from mxtrain.runtime import gluon
-from mxtrain.runtime.flow import in_custom_operator
-from mxtrain.runtime.modes import Arguments, NumpyMode, Result, Seed, exclusively, seeded
+from mxtrain.params import ParameterSource
+from mxtrain.runtime.modes import NumpyMode, Seed, exclusively, seeded
 from mxtrain.session import scoring, updates
 from mxtrain.session.accumulator import Accumulator, Part
-from mxtrain.session.batches import BatchLike, Reader
-from mxtrain.session.choice import Backend, Contexts, Placement, Precision, place, runner_for
+from mxtrain.session.base import SessionBase, in_turn
+from mxtrain.session.batches import BatchLike
+from mxtrain.session.choice import Backend, Contexts, Precision, place
 from mxtrain.session.cluster import Cluster, is_job, join
 from mxtrain.session.guard import Guard
 from mxtrain.session.inference import evaluate_all, predict_all
-from mxtrain.session.live_params import LiveParams
 from mxtrain.session.results import Predictions, StepResult
-from mxtrain.session.splitting import Splitter
-from mxtrain.session.states import Carried, States
+from mxtrain.session.states import Carried
 from mxtrain.session.watch import Watcher, require_finite
 
-logger = logging.getLogger(__name__)
 
-
-def _in_turn(
-    method: Callable[Concatenate[Session, Arguments], Result],
-) -> Callable[Concatenate[Session, Arguments], Result]:
-    """Run a method under the process's lock."""
-
-    @functools.wraps(method)
-    def guarded(self: Session, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if in_custom_operator():
-            raise InputError("A CustomOp or a Function's backward can't call a Session: each would wait for the other.")
-        with exclusively():
-            if self._busy:  # A hook, a metric or a watcher has called back.
-                return method(self, *args, **kwargs)
-            self._busy = True
-            try:
-                return method(self, *args, **kwargs)
-            finally:
-                self._busy = False
-
-    return guarded
-
-
-class Session(ParameterOwner):
+class Session(SessionBase):
     """A net, its parameters and its optimizer on one or several contexts. Any thread may call it.
 
     `net` is a Symbol, a function from bucket key to Symbol, or a Gluon block with a `loss`. `inputs` maps names to
@@ -112,17 +83,13 @@ class Session(ParameterOwner):
             place, backend=backend, precision=precision, compile=compile, distributed=is_job(kvstore)
         )
         placement = self._place(context)
-        self._updater = None if optimizer is None else Updater(optimizer)
+        super().__init__(None if optimizer is None else Updater(optimizer), reduction, optimize, states or {})
         self._scaling = Scaling(rescaled=self._updater is not None and self._updater.rescale_grad is not None)
         initial, numpy = Initial(params, initializers or {}, default_initializer), NumpyMode.current()
         if trace not in (None, True, False) or not isinstance(states, Mapping | None):
             raise InputError(f"trace is True, False or None, and states a mapping; got {trace!r} and {states!r}.")
         if reduction not in (None, "sum", "mean"):
             raise InputError(f"reduction is 'sum', 'mean' or None; got {reduction!r}.")
-        self._reduction, self._optimize, self._state_sources = reduction, optimize, states or {}
-        self._carried: dict[Mode, Carried] = {"train": {}, "predict": {}}
-        self._guard: Guard | None = None
-        self._busy = False
 
         with exclusively():
             if isinstance(net, mx.gluon.Block):
@@ -143,131 +110,14 @@ class Session(ParameterOwner):
             self._connect(model, placement.suited_to(model))
             self.cluster: Cluster = join(kvstore, self.backend)
             self.cluster.broadcast(model.params)
-            self._unshared: list[str] = []  # New parameters, of which the workers may have different values
             self._accumulator = Accumulator(self.cluster, self._scaling.rescaled)
-
-    @property
-    def symbol(self) -> mx.sym.Symbol:
-        """The user's graph. For a block it is the traced forward pass, without the loss."""
-        return self._current().symbol
-
-    @property
-    def block(self) -> mx.gluon.Block | None:
-        return self._model.block
-
-    @property
-    def traced(self) -> bool:
-        """Whether the net runs as a graph. A block that runs under autograd has no `symbol`."""
-        return self._current().traced
-
-    @property
-    def bucketed(self) -> bool:
-        """Whether the net is a function of a bucket key. `symbol` is then the first bucket's."""
-        return self._model.bucket_function is not None
-
-    @property
-    def inputs(self) -> dict[str, Spec]:
-        return dict(self._model.inputs)
-
-    @property
-    def labels(self) -> dict[str, Spec]:
-        return dict(self._model.labels)
-
-    @property
-    def context(self) -> mx.Context:
-        """The context that holds `params`: the first of `contexts`."""
-        return self._placement.home
-
-    @property
-    def contexts(self) -> list[mx.Context]:
-        """Where the net is computed."""
-        return list(self._placement.contexts)
-
-    @property
-    def backend(self) -> str:
-        """Which library computes the net: "mxnet" or "torch"."""
-        return self._placement.backend
-
-    @property
-    def params(self) -> Arrays:
-        """The live parameters and auxiliary states. What is written into them counts from the next call."""
-        return LiveParams(self._current(parameters_only=True).params)
-
-    @params.setter
-    def params(self, values: ParameterSource) -> None:
-        self.set_params(values)
-
-    @property
-    def auxiliary(self) -> list[str]:
-        """The names of the running statistics among `params`."""
-        return list(self._model.auxiliary)
-
-    @property
-    def grads(self) -> Arrays:
-        """The live gradients of the last step's mean loss, for the parameters that are trained."""
-        return dict(self._runner.grads)
-
-    @property
-    def trainable(self) -> list[str]:
-        self._current(parameters_only=True)
-        return list(self._runner.grads)
-
-    @property
-    def frozen(self) -> list[str]:
-        """The frozen parameters' names. Set it to names, layer names or regular expressions."""
-        return list(self._model.frozen)
-
-    @frozen.setter
-    @_in_turn
-    def frozen(self, patterns: Names) -> None:
-        self._follow_block(parameters_only=True)
-        self._model.frozen = self._model.select(patterns)
-        self._runner.train_only(self._model.trainable(), set(self._model.frozen))
-
-    @property
-    def states(self) -> dict[str, np.ndarray]:
-        """Copies of the states that the next step starts from. One that is still zero is left out."""
-        return {name: to_numpy(value).copy() for name, value in self._carried["train"].items()}
-
-    @states.setter
-    def states(self, values: Mapping[str, Array]) -> None:
-        self._carried["train"] = self._states.checked(values)
-
-    def reset_states(self) -> None:
-        """Make the next step and the next prediction start from zeros."""
-        self._carried = {"train": {}, "predict": {}}
-
-    @property
-    def updater(self) -> Updater:
-        if self._updater is None:
-            raise InputError(
-                "This Session has no optimizer, so it can't train. Pass one, as in optimizer=mxtrain.Adam()."
-            )
-        return self._updater
-
-    @property
-    def has_optimizer(self) -> bool:
-        return self._updater is not None
-
-    @property
-    def updates(self) -> int:
-        return self._updater.updates if self._updater else 0
 
     @property
     def pending(self) -> int:
         """How many steps have accumulated gradients since the last update."""
         return self._accumulator.steps
 
-    @property
-    def learning_rate(self) -> float:
-        """The rate of the next update. Setting it replaces the schedule."""
-        return self.updater.learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, rate: float) -> None:
-        self.updater.learning_rate = rate
-
-    @_in_turn
+    @in_turn
     def step(
         self,
         batch: BatchLike | None,
@@ -321,7 +171,7 @@ class Session(ParameterOwner):
             self._carried["train"] = carried
         return StepResult(outputs)
 
-    @_in_turn
+    @in_turn
     def flush(self) -> None:
         """Update now with the gradients that have accumulated, if any. `fit` does so at the end of each epoch."""
         if self.pending:
@@ -359,25 +209,7 @@ class Session(ParameterOwner):
         score = functools.partial(self._score, flat, training_outputs, cluster.size, {"evaluate": {}, "predict": {}})
         return evaluate_all(batches, flat, score, cluster)
 
-    @_in_turn
-    def set_params(self, values: ParameterSource, *, strict: bool = True) -> LoadReport:
-        """Load parameters in any of MXNet's key styles. Without `strict`, load those that fit and report the rest."""
-        self._follow_block(parameters_only=True)
-        model = self._model
-        arrays, report = match(values, model.shapes, self.block, [*model.inputs, *model.labels, *model.zero_states])
-        if strict:
-            report.require_all()
-        assign(model.params, arrays)
-        logger.log(logging.INFO if report.loaded else logging.WARNING, "Loaded parameters: %s.", report)
-        return report
-
-    @_in_turn
-    def take_over(self, source: object, *, updates: int | None = None) -> None:
-        """Go on from the optimizer's state and update count in a Module, a Trainer or an `mx.optimizer.Updater`."""
-        self._follow_block(parameters_only=True)
-        self.updater.take_over(source, self.params, updates=updates)
-
-    @_in_turn
+    @in_turn
     def to(self, context: Contexts) -> Session:
         """Move the parameters and the optimizer's state."""
         self._follow_block()
@@ -391,69 +223,6 @@ class Session(ParameterOwner):
             self._updater.to(placement.home)
         self._connect(self._model, placement)
         return self
-
-    @_in_turn
-    def summary(self) -> str:
-        """A table of the layers, with their output shapes for the example inputs and their parameter counts."""
-        self._follow_block()
-        return self._model.summary().text()
-
-    @_in_turn
-    def _repr_html_(self) -> str:
-        self._follow_block()
-        return self._model.summary().html()
-
-    def _connect(self, model: Model, placement: Placement) -> None:
-        """Make all that depends on the model or on its devices."""
-        states, runner = States(model, self._state_sources), runner_for(model, placement, self._optimize)
-        self._model, self._placement, self._runner = model, placement, runner
-        self._states, self._reader = states, Reader(model, states.specs)
-        self._splitter = Splitter(model, runner, self._reduction, placement)
-        self._settings = gluon.settings(model.parameters.values())
-        runner.train_only(model.trainable(), set(model.frozen))
-        if self._updater:
-            self._updater.follow(model.symbol if model.block is None else model.block, model.params)
-            self._updater.set_defaults(*model.multipliers())
-        if self._guard:
-            self._guard.context, self._guard.needs_graph = placement.home, placement.needs_graph
-
-    def _current(self, parameters_only: bool = False) -> Model:
-        """The model, for a property. During a call it is the one that the call began with."""
-        if self._guard and not self._busy:
-            _in_turn(Session._follow_block)(self, parameters_only)
-        return self._model
-
-    def _follow_block(self, parameters_only: bool = False) -> None:
-        """Take in the user's changes to a block: to its Python, its children and its Parameters' settings."""
-        guard, model = self._guard, self._model
-        if guard is None:
-            return
-        model.check_sharing()
-        if guard.take_late_parameters():
-            self._connect(model, self._placement)
-        if not guard.is_current(parameters_only):
-            guard.renew()
-        self._take_model(guard.model)
-        model = self._model
-        if (settings := gluon.settings(model.parameters.values())) != self._settings:
-            self._settings = settings
-            if self._updater:
-                self._updater.set_defaults(*model.multipliers())
-            if model.trainable() != list(self._runner.grads):
-                self._runner.train_only(model.trainable(), set(model.frozen))
-
-    def _take_model(self, model: Model) -> None:
-        """Go on with a block's new model. A Parameter that has left the block takes its optimizer's state along."""
-        old = self._model
-        if model is old:
-            return
-        placement = self._placement.suited_to(model)
-        kept = [name for name, parameter in model.parameters.items() if old.parameters.get(name) is parameter]
-        if self._updater and len(kept) < len(old.parameters):
-            updates.keep_only(self._updater, {name: model.params[name] for name in kept}, old.params)
-        model.frozen = [name for name in old.frozen if name in model.params]
-        self._unshared += [name for name in model.params if name not in kept]
-        self._connect(model, placement)
 
     def _check_can_learn(self) -> None:
         if not (self.updater and self._runner.grads):
@@ -513,7 +282,7 @@ class Session(ParameterOwner):
     def _loss_totals(self, batch: Batch, outputs: Outputs) -> tuple[float, float]:
         return self._splitter.loss_totals(batch, outputs, self.cluster.size)
 
-    @_in_turn
+    @in_turn
     def _predict(
         self, fetch: tuple[str, ...], carried: dict[Mode, Carried], given: BatchLike
     ) -> tuple[Batch, Predictions]:
@@ -524,7 +293,7 @@ class Session(ParameterOwner):
         result = StepResult(outputs)
         return batch, Predictions(result.outputs, result.fetched)
 
-    @_in_turn
+    @in_turn
     def _score(
         self,
         metrics: list[mx.metric.EvalMetric],

@@ -91,6 +91,16 @@ HEADS = {
         REAL,
         lambda z: ((z - REAL) ** 2).mean(),
     ),
+    "detector": (  # As in SSD, further outputs pass through heads that have no gradient.
+        lambda z, y: S.Group([probabilities := S.SoftmaxOutput(z, y), S.MakeLoss(probabilities * 2, grad_scale=0)]),
+        CLASSES,
+        lambda z: picked(z, CLASSES).mean(),
+    ),
+    "head in a head": (
+        lambda z, y: S.MakeLoss(-S.log(S.pick(S.SoftmaxOutput(z, y), y))),
+        CLASSES,
+        lambda z: picked(z, CLASSES).mean(),
+    ),
     "mixed group": (
         lambda z, y: S.Group(
             [S.LinearRegressionOutput(z, y), S.MakeLoss(S.mean(S.square(z))), S.BlockGrad(z), S.argmax(z, axis=1)]
