@@ -1,4 +1,4 @@
-"""The public names. `mxtrain` hands them out on first use."""
+"""The public names, as type checkers see them. `mxtrain` imports each on its first use."""
 
 from mxtrain import layers
 from mxtrain.backends.mxnet.binding import bind
