@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from mxtrain.atomic import StrPath, as_path, atomic_write
 from mxtrain.errors import InputError, whole
 from mxtrain.exporters.deploy import cut, prediction_graph, require_session
 from mxtrain.exporters.verify import require_true_trace
 from mxtrain.keys import Names
 from mxtrain.runtime.modes import exclusively
 from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath, as_path, atomic_write
 from mxtrain.storage.formats import write_arrays
 from mxtrain.storage.models import parameter_files
 

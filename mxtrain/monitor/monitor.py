@@ -7,26 +7,31 @@ import numbers
 import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 import mxnet as mx
 
+from mxtrain.atomic import StrPath, atomic_write
 from mxtrain.errors import InputError, NonFiniteError, listed
 from mxtrain.monitor.checks import CHECKS, NON_FINITE, WINDOW, Check, locate
 from mxtrain.monitor.records import Finding, Record, table
 from mxtrain.monitor.report import Journal
 from mxtrain.monitor.sample import Sample, Settings
 from mxtrain.monitor.sinks import JsonLines, TensorBoard
-from mxtrain.monitor.targets import BlockPass, ExecutorTargets, Reminder, SessionWatcher
+from mxtrain.monitor.targets.executors import ExecutorTargets
+from mxtrain.monitor.targets.reminder import Reminder
+from mxtrain.monitor.targets.sessions import SessionWatcher
+from mxtrain.params import ParameterOwner
 from mxtrain.runtime import taps
 from mxtrain.runtime.modes import exclusive
-from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath, atomic_write
+
+if TYPE_CHECKING:
+    from mxtrain.session.session import Session
 
 logger = logging.getLogger("mxtrain.monitor")
 _DEFAULT_BINS, _MAX_BINS = 30, 10_000
-Watched: TypeAlias = mx.executor.Executor | mx.mod.BaseModule | mx.gluon.Block | Session
+Watched: TypeAlias = "mx.executor.Executor | mx.mod.BaseModule | mx.gluon.Block | Session"
 
 
 def _whole(value: float, low: int, high: float) -> bool:
@@ -101,7 +106,7 @@ class Monitor:
         for item in targets:
             if isinstance(item, mx.mod.BaseModule) and not item.binded:
                 raise InputError("Bind the Module before installing a Monitor, or pass it as Module.fit(monitor=...).")
-            if not isinstance(item, Watched):
+            if not isinstance(item, mx.executor.Executor | mx.mod.BaseModule | mx.gluon.Block | ParameterOwner):
                 raise InputError(
                     f"A Monitor watches an executor, a Module, a Gluon block or a Session; got {type(item).__name__}."
                 )
@@ -170,6 +175,8 @@ class Monitor:
         for watcher in sessions.values():
             watcher.start(sample)
         if blocks:
+            from mxtrain.monitor.targets.blocks import BlockPass  # It loads the autograd backend.
+
             BlockPass(sample, blocks)
 
     @exclusive

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 
+from mxtrain.atomic import StrPath, as_path, writing
 from mxtrain.errors import InputError, MXTrainError
 from mxtrain.monitor.records import Finding, Record
-from mxtrain.storage.atomic import StrPath, as_path, writing
 
 VERSION = 1
 

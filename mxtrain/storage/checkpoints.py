@@ -12,13 +12,13 @@ import attrs
 import mxnet as mx
 import numpy as np
 
+from mxtrain.atomic import StrPath
 from mxtrain.errors import FormatError, InputError, whole
 from mxtrain.metrics.scores import check_mode, higher_is_better
 from mxtrain.params import as_ndarray
 from mxtrain.runtime.modes import random_state, set_random_state
 from mxtrain.runtime.private import kept
 from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath
 from mxtrain.storage.formats import savable
 from mxtrain.storage.manifest import JsonObject, Saved
 from mxtrain.storage.store import Store

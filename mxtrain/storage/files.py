@@ -8,9 +8,9 @@ from pathlib import Path
 import mxnet as mx
 
 from mxtrain.arrays import Array
+from mxtrain.atomic import StrPath, as_path
 from mxtrain.errors import FormatError, listed
 from mxtrain.params import named_arrays
-from mxtrain.storage.atomic import StrPath, as_path
 from mxtrain.storage.formats import read_arrays, reading, to_ndarrays, write_arrays
 from mxtrain.storage.manifest import FILES
 from mxtrain.storage.store import read_checkpoint, stores_in

@@ -18,11 +18,11 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.arrays import Array
+from mxtrain.atomic import atomic_path
 from mxtrain.errors import FormatError, InputError, MXTrainError, impostor, listed
 from mxtrain.params import as_ndarray
 from mxtrain.runtime.private import DTYPES
 from mxtrain.storage import native
-from mxtrain.storage.atomic import atomic_path
 
 Arrays = Mapping[str, Array]
 Pairs = Iterator[tuple[str, np.ndarray]]

@@ -12,10 +12,10 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.arrays import Array, as_numpy
+from mxtrain.atomic import StrPath, as_path
 from mxtrain.errors import FormatError, InputError, impostor
 from mxtrain.graph.nodes import Graph
 from mxtrain.params import named_arrays
-from mxtrain.storage.atomic import StrPath, as_path
 from mxtrain.storage.files import is_checkpoint, read_params
 from mxtrain.storage.formats import Arrays, reading, require
 from mxtrain.storage.manifest import MANIFEST

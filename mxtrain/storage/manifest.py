@@ -13,8 +13,8 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.arrays import Array
+from mxtrain.atomic import StrPath, as_path, sync
 from mxtrain.errors import FormatError, InputError, impostor
-from mxtrain.storage.atomic import StrPath, as_path, sync
 from mxtrain.storage.formats import Arrays, read_arrays, reading, to_ndarrays, write_npz
 
 FORMAT, VERSION = "mxtrain-checkpoint", 2

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import mxnet as mx
 
+from mxtrain.atomic import StrPath, as_path
 from mxtrain.errors import FormatError, InputError, listed, unknown_name
 from mxtrain.keys import advice
-from mxtrain.storage.atomic import StrPath, as_path
 from mxtrain.storage.files import load_params
 from mxtrain.storage.graphs import read_symbol
 

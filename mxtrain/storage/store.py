@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mxtrain.atomic import StrPath, as_path, sync, writing
 from mxtrain.errors import FormatError, InputError, whole
-from mxtrain.storage.atomic import StrPath, as_path, sync, writing
 from mxtrain.storage.formats import Arrays
 from mxtrain.storage.manifest import (
     FILES,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import mxnet as mx
 
+from mxtrain.atomic import StrPath, as_path, atomic_write, writing
 from mxtrain.errors import InputError, listed, whole
-from mxtrain.storage.atomic import StrPath, as_path, atomic_write, writing
 from mxtrain.storage.files import save_params
 from mxtrain.training.callbacks import Event, updated
 

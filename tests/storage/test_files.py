@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import mxtrain as mt
-from mxtrain.storage.atomic import WriteError, atomic_write
+from mxtrain.atomic import WriteError, atomic_write
 from mxtrain.storage.files import convert
 
 SUFFIXES = [".params", ".npz", ".h5", ".safetensors"]

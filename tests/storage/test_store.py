@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mxtrain as mt
+from mxtrain.atomic import WriteError
 from mxtrain.storage import manifest
-from mxtrain.storage.atomic import WriteError
 from mxtrain.storage.store import Store, read_checkpoint
 
 FILES = ["manifest.json", "optimizer.npz", "params.npz"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
 
 import attrs
 import mxnet as mx
@@ -13,8 +14,10 @@ from mxnet.executor import Executor
 from mxtrain.graph.anatomy import Anatomy, Entry, Origin
 from mxtrain.graph.nodes import Tensor
 from mxtrain.graph.shapes import Shape
-from mxtrain.model.protocol import Observer
 from mxtrain.runtime import taps
+
+if TYPE_CHECKING:
+    from mxtrain.model.protocol import Observer
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mxtrain.atomic import StrPath, as_path, atomic_write
 from mxtrain.errors import InputError
 from mxtrain.exporters.deploy import mark_relus_that_absorb_nan, parameters_in, prediction_graph, require_session
 from mxtrain.exporters.onnx.model import Translated, require_translations, translate
@@ -19,7 +20,6 @@ from mxtrain.graph.shapes import Spec
 from mxtrain.keys import Names
 from mxtrain.runtime.modes import exclusively
 from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath, as_path, atomic_write
 from mxtrain.storage.formats import require
 
 logger = logging.getLogger(__name__)

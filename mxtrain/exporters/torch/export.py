@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 
+from mxtrain.atomic import StrPath, as_path, atomic_write
 from mxtrain.errors import InputError
 from mxtrain.exporters.deploy import require_session
 from mxtrain.graph.shapes import Shape, Spec
 from mxtrain.keys import Names
 from mxtrain.runtime.modes import exclusively
 from mxtrain.session.session import Session
-from mxtrain.storage.atomic import StrPath, as_path, atomic_write
 from mxtrain.storage.formats import require
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""How a Monitor samples each kind of target."""
