@@ -168,6 +168,8 @@ class Updater:
         update = self._next(names, self._rescale(batch_size))
         self._count(update)
         first = self._rule.first_update
+        if isinstance(self._rule, StockRule):  # Its `learning_rate` follows this count.
+            vars(self.optimizer)["num_update"] = first + self.updates
         return [step._replace(count=first + step.count) if first else step for step in update.steps.values()]
 
     def slots(self, name: str, weight: NDArray) -> dict[str, NDArray]:

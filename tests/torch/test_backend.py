@@ -91,6 +91,7 @@ class Halved(mt.SGD):
 @also_on_a_cpu
 def test_other_optimizers_update_as_on_mxnet(make):
     ours, theirs = train_both(make, accumulate=2)
+    assert len({getattr(each.updater.optimizer, "num_update", None) for each in (ours, theirs)}) == 1
     assert_close(ours, theirs, 1e-4)
     assert_close(state_of(ours), state_of(theirs), 1e-4)
 

@@ -32,7 +32,7 @@ _TAKE_DATA = frozenset(
 
 
 def input_names(node: Node) -> list[str]:
-    names = private.argument_names(node.op, node.options)
+    names = [] if node.subgraphs else private.argument_names(node.op, node.options)
     return ["input0"] if names == ["data"] and node.op not in _TAKE_DATA else names
 
 
