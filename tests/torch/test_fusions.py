@@ -139,3 +139,13 @@ def test_batch_norm_keeps_the_biased_variance():
     compare(net)
     variance = run(net, True, {"image": image, "var": np.ones(3)})[1][-1]
     assert_allclose(variance, 0.7 + 0.3 * image.var((0, 2, 3)), 1e-6)
+
+
+def test_an_option_named_like_a_setting_of_the_pass_keeps_its_value(gpu):
+    scores, offsets, anchors = [[[0.1], [0.9]]], [[1, 1, 1, 1]], [[[0.2, 0.2, 0.6, 0.6]]]
+    net = mx.sym.contrib.MultiBoxDetection(*map(mx.sym.var, "abc"), variances=(0.5, 0.25, 0.1, 0.1))
+    found, expected = (
+        net.eval(context, **{name: mx.nd.array(x, context) for name, x in zip("abc", (scores, offsets, anchors))})[0]
+        for context in (gpu, mx.cpu())
+    )
+    np.testing.assert_allclose(found.asnumpy(), expected.asnumpy(), atol=1e-6)

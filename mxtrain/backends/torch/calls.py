@@ -22,7 +22,7 @@ from mxtrain.runtime.gpus import OperatorError
 Option: TypeAlias = "bool | int | float | str | tuple[int | float | None, ...] | None"
 
 TABLE: Mapping[str, Operator] = {**OPERATORS, **bounds.OPERATORS}
-_SETTINGS = ("training", "device", "card", "faults", "variances")
+_SETTINGS = ("training", "device", "card", "faults", "running_variances")
 
 
 class Call(NamedTuple):

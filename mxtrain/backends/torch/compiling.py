@@ -54,10 +54,13 @@ class CompiledPass:
         if self._plan.calls_mxnet:
             logger.warning("A pass runs uncompiled, since it has a CustomOp or an operator that MXNet computes.")
             return None
+        if any(node.op == "RNN" for node in self._plan.objective.graph.nodes()):
+            logger.warning("A pass runs uncompiled, since torch.compile takes no fused RNN.")
+            return None
         try:
             trace = make_fx(lambda *lists: self._whole_pass(*lists), tracing_mode="fake", _allow_non_fake_inputs=True)
             graph = trace(params, fed, grads)
-        except MXTrainError as error:
+        except (MXTrainError, RuntimeError) as error:
             logger.warning("A pass runs uncompiled, since it can't be traced without its values. %s", error)
             return None
         if self._device.type != "cuda":
@@ -76,6 +79,6 @@ class CompiledPass:
         except torch._dynamo.exc.TorchDynamoException as error:
             needed = "a C compiler and Triton" if self._device.type == "cuda" else "a C++ compiler, such as g++"
             cause = str(error).strip().partition("\n")[0]
-            raise MXTrainError(f"compile=True needs {needed}, and PyTorch failed to compile: {cause}") from error
+            raise MXTrainError(f"PyTorch failed to compile a pass, for which it needs {needed}: {cause}") from error
         count = len(results) - len(self._messages)
         return list(results[:count]), list(zip(results[count:], self._messages, strict=True))

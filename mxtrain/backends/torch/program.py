@@ -122,7 +122,7 @@ class Translation:
             call = calls.prepare(
                 node, functions.get(node) or _function(node, facts, overrides or {}), node in functions
             )
-            if "variances" in call.settings:
+            if "running_variances" in call.settings:
                 call.options["place"] = len(self._variances)
                 self._variances.append(positions[node.inputs[4]])
                 self._momenta.append(node.option("momentum", 0.9))
@@ -151,7 +151,13 @@ class Translation:
         variances = None
         if training and self._variances:
             variances = Variances([inputs[position] for position in self._variances], self._momenta)
-        current = {"training": training, "device": device, "card": card, "faults": faults, "variances": variances}
+        current = {
+            "training": training,
+            "device": device,
+            "card": card,
+            "faults": faults,
+            "running_variances": variances,
+        }
         try:
             return self._run([*inputs, *self._blanks], current, watchers)
         finally:

@@ -59,14 +59,14 @@ def batch_norm_of_pass(
     fix_gamma: bool = True,
     place: int = 0,
     training: bool,
-    variances: Variances | None,
+    running_variances: Variances | None,
 ) -> torch.Tensor:
-    """`place` is the layer's among the pass's `variances`."""
+    """`place` is the layer's among the pass's `running_variances`."""
     count = data.numel() // data.shape[1] if data.ndim > 1 else 1
-    if variances is None or count < 2:
+    if running_variances is None or count < 2:
         options = {"eps": eps, "momentum": momentum, "fix_gamma": fix_gamma, "training": training}
         return batch_norm(data, gamma, beta, mean, variance, **options)  # type: ignore[arg-type]
-    variances.shares[place] = 1 / count
+    running_variances.shares[place] = 1 / count
     scale = torch.ones_like(gamma) if fix_gamma else gamma
     return torch.batch_norm(data, scale, beta, mean, variance, True, 1 - momentum, eps, torch.backends.cudnn.enabled)
 
