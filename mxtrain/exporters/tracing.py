@@ -143,6 +143,8 @@ class _Recorder:
             return block.forward(*given)
         if caller and len(paths) > 1:  # A shared block is at home where it is first called.
             paths[:] = [next((path for path in paths if path[: len(caller.path)] == caller.path), paths[0])]
+        if caller is None:  # A first try may have failed, as when YOLO is given targets for a prediction.
+            self.calls, self._events = [], []
         current = Call(paths[0], caller, block)
         self.calls.append(current)
         self._events.append((current, _argument_names(block, given), _symbols(given)))

@@ -35,12 +35,17 @@ _TOLERANCE = 1e-3  # Of an output's largest value
 _MOST_INPUT_VALUES = 2**28  # In one made-up input: 1 GiB of float32
 _ADVICE = "Pass verify=False (--no-verify) to write it regardless, or use export()."
 _SORTING = ("topk", "argsort")  # MXNet leaves the order of equal values open in these.
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal", "less", "less_equal", "mod")
+_ROUNDINGS = ("round", "rint", "floor", "ceil", "fix", "trunc", "sign", "argmax", "argmin")
 # The least change in the input of these can change their output by any amount.
 _CHOOSING = frozenset(
-    {"_contrib_box_nms", "_contrib_MultiBoxDetection", "ROIPooling", *_SORTING, "argmax", "argmin"}
-    | {"argmax_channel", "round", "rint", "floor", "ceil", "fix", "trunc", "sign", "_contrib_round_ste"}
-    | {"_contrib_sign_ste", "_greater_scalar", "_lesser_scalar", "_greater_equal_scalar", "_lesser_equal_scalar"}
-    | {"_npi_argmax", "_npi_argmin"}
+    {"_contrib_box_nms", "_contrib_MultiBoxDetection", "ROIPooling", "argmax_channel", *_SORTING}
+    | {form.format(name) for name in _ROUNDINGS for form in ("{}", "_npi_{}", "_contrib_{}_ste")}
+    | {
+        form.format(name)
+        for name in _COMPARISONS
+        for form in ("_{}", "broadcast_{}", "_{}_scalar", "_npi_{}", "_npi_{}_scalar")
+    }
 )
 # These magnify the rounding error of large inputs, such as the scores of a detector that is not trained yet.
 _MAGNIFYING = ("softmax", "sigmoid", "exp", "_contrib_box_decode")

@@ -198,6 +198,14 @@ def test_verify_is_not_misled_by_a_near_tie(tmp_path, monkeypatch):
         mt.export_onnx(session, tmp_path / "net.onnx")
 
 
+def test_verify_is_not_misled_by_a_search_for_peaks(tmp_path, monkeypatch):
+    """As in CenterNet, whose heat map is nearly flat before it is trained"""
+    heat = mx.sym.cos(x * 0)
+    session = mt.Session(mx.sym.broadcast_equal(heat, heat.max(1, keepdims=True)), {"x": (2, 3)})
+    monkeypatch.setitem(OPERATORS, "cos", lambda layer: layer.op("Add", layer.x, np.float32([1, 1, 1.000001])))
+    assert run(mt.export_onnx(session, tmp_path / "net.onnx"), x=sample(1, 3))[0].tolist() == [[0, 0, 1]]
+
+
 def test_made_up_inputs_suit_ids_lengths_and_logarithms(tmp_path):
     words = mx.sym.Embedding(x, input_dim=7, output_dim=3)
     last = mx.sym.SequenceLast(words, mx.sym.var("lengths"), use_sequence_length=True, axis=1)

@@ -152,6 +152,8 @@ def test_a_training_branch_takes_targets_and_trains_as_in_gluon(tmp_path):
 
     def detector(self, F, x, *targets):
         if not mx.autograd.is_training():
+            if targets:
+                raise TypeError("A prediction takes no targets.")
             return self.head(self.body(x))
         scores, sizes = self.head(self.body(x))
         with mx.autograd.pause():

@@ -114,7 +114,7 @@ class Writer:
     def _is_parameter(self, tensor: Tensor) -> bool:
         return tensor.node.is_variable and tensor.node.name not in self._inputs
 
-    def _lineages(self, inlined: Collection[Path]) -> dict[Step, list[Call]]:
+    def _lineages(self, inlined: Collection[Path]) -> dict[Node, list[Call]]:
         """For each step, the calls around it that become calls of modules. A module can use only what it holds."""
         steps = [step for step in self._flow.steps if not step.is_variable]
         dropped: set[Call] = set()
@@ -140,45 +140,47 @@ class Writer:
         }
         return {step: [call for call in step.call.lineage() if call not in dropped] for step in steps}
 
+    def _crossings(self, lineages: Mapping[Node, list[Call]]) -> tuple[dict[Call, list[Tensor]], ...]:
+        """The tensors that enter each call, and those that leave it: first its block's own, then any that leak."""
+        flow, root = self._flow, self._flow.calls[0]
+        entering: dict[Call, list[Tensor]] = defaultdict(list)
+        leaving: dict[Call, list[Tensor]] = defaultdict(list)
+        readings = [(tensor, lineage) for step, lineage in lineages.items() for tensor in step.inputs]
+        for call in flow.calls[1:]:
+            leaving[call] = [tensor for tensor in call.results if call in lineages.get(tensor.node, ())]
+            readings += [
+                (tensor, lineages[tensor.node][: lineages[tensor.node].index(call) + 1]) for tensor in leaving[call]
+            ]
+        for tensor, readers in readings + [(tensor, [root]) for tensor in flow.outputs]:
+            makers = lineages.get(tensor.node, [root])
+            for call in [call for call in readers if call not in makers and not self._is_parameter(tensor)]:
+                entering[call].append(tensor)
+            for call in [call for call in makers if call not in readers]:
+                leaving[call].append(tensor)
+        for call, tensors in entering.items():
+            tensors[:0] = [tensor for _, tensor in call.arguments if tensor in tensors]
+        return entering, leaving
+
     def bodies(self, inlined: Collection[Path]) -> Iterator[tuple[Call, Body]]:
         """The body of each call, inner ones first."""
         flow, lineages = self._flow, self._lineages(inlined)
-        root = flow.calls[0]
-        entering: dict[Call, dict[Tensor, None]] = defaultdict(dict)
-        leaving: dict[Call, dict[Tensor, None]] = defaultdict(dict)
-        readings = [(tensor, lineage) for step, lineage in lineages.items() for tensor in step.inputs]
-        for tensor, readers in readings + [(tensor, [root]) for tensor in flow.outputs]:
-            makers = lineages.get(tensor.node, [root])  # type: ignore[call-overload]
-            for call in [] if self._is_parameter(tensor) else readers:
-                entering[call] |= {} if call in makers else {tensor: None}
-            for call in makers:
-                leaving[call] |= {} if call in readers else {tensor: None}
-
+        entering, leaving = self._crossings(lineages)
         members: dict[Call, dict[Node | Call, None]] = defaultdict(dict)
         for step, lineage in lineages.items():
             inner: list[Node | Call] = [*lineage[1:], step]
             for call, member in zip(lineage, inner):
                 members[call][member] = None
-        for call in reversed([call for call in flow.calls if call in members or call is root]):
-            names = {tensor: name for name, tensor in reversed(call.arguments)}
-            given = [tensor for _, tensor in call.arguments if tensor in entering[call]]
-            returned = [tensor for tensor in call.results if call in lineages.get(tensor.node, ())]  # type: ignore[call-overload]
-            arguments = list(dict.fromkeys([*given, *entering[call]]))
-            results = flow.outputs if call is root else list(dict.fromkeys([*returned, *leaving[call]]))
+        for call in [call for call in reversed(flow.calls[1:]) if call in members]:
+            arguments, results = list(dict.fromkeys(entering[call])), list(dict.fromkeys(leaving[call]))
             values = {tensor: Value(index) for index, tensor in enumerate(arguments)}
-            labels = tuple(names.get(tensor, "x") for tensor in arguments)
-            if call is root:
-                variables = [step for step in flow.steps if step.is_variable and step.name in self._inputs]
-                values, labels = (
-                    {Tensor(step): Value(self._inputs.index(step.name)) for step in variables},
-                    tuple(self._inputs),
-                )
-            body = self._body(call, list(members[call]), values, labels, results)
-            names_of_results = [
-                value.source.names[value.output] for value in body.results if isinstance(value.source, Statement)
-            ]
-            self._signatures[call] = arguments, results, tuple(names_of_results)
+            labels = {tensor: name for name, tensor in reversed(call.arguments)}
+            body = self._body(call, list(members[call]), values, [labels.get(t, "x") for t in arguments], results)
+            names = [source.names[output] for source, output in body.results if isinstance(source, Statement)]
+            self._signatures[call] = arguments, results, tuple(names)
             yield call, body
+        root, variables = flow.calls[0], [step for step in flow.steps if step.is_variable and step.name in self._inputs]
+        values = {Tensor(step): Value(self._inputs.index(step.name)) for step in variables}
+        yield root, self._body(root, list(members[root]), values, self._inputs, flow.outputs)
 
     def _ordered(self, members: list[Node | Call], results: list[Tensor]) -> list[Node | Call]:
         """Blocks run in the order in which they were called, and anything else just before it is needed."""
@@ -202,7 +204,7 @@ class Writer:
         call: Call,
         members: list[Node | Call],
         values: dict[Tensor, Value],
-        arguments: tuple[str, ...],
+        arguments: Sequence[str],
         results: list[Tensor],
     ) -> Body:
         module, statements = self._module_at(call.path), []
@@ -240,4 +242,4 @@ class Writer:
             statement = self._statements.setdefault((key, repeats[key]), Statement(*key[1:], names, automatic))
             statements.append(statement)
             values |= {tensor: Value(statement, index) for index, tensor in enumerate(outputs)}
-        return Body(arguments, tuple(statements), tuple(map(value, results)))
+        return Body(tuple(arguments), tuple(statements), tuple(map(value, results)))

@@ -127,7 +127,7 @@ def flow_of(
             same[Tensor(node)] = node.inputs[0]
         elif node.op == "amp_multicast" and len({dtypes[tensor] for tensor in node.inputs}) == 1:
             same |= {Tensor(node, index): tensor for index, tensor in enumerate(node.inputs)}
-        for tensor in used[node] if node.option(PAUSED) and not node.is_variable else ():
+        for tensor in used[node] if node.option(PAUSED) and node.op not in ("null", "BlockGrad") else ():
             if not all(reader and reader.option(PAUSED) for reader in readers[tensor]):
                 detached = Node("BlockGrad", "")
                 add(detached, Form("$0.detach()", []), owners[node]).inputs = [
