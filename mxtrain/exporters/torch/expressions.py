@@ -7,11 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from mxtrain.backends.torch.calls import scalar_of
 from mxtrain.exporters.deploy import ABSORBS_NAN
 from mxtrain.exporters.sizes import Formula
 from mxtrain.exporters.torch.forms import Form, View
 from mxtrain.exporters.torch.layers import ABSORBING_RELU
-from mxtrain.exporters.torch.table import scalar_of, subscript, table_form
+from mxtrain.exporters.torch.table import subscript, table_form
 from mxtrain.exporters.torch.text import literal, slot
 from mxtrain.graph.nodes import Tensor
 
@@ -44,7 +45,7 @@ def _activation(view: View) -> str | None:
 
 
 def _with_scalar(view: View) -> str:
-    return _WITH_SCALAR[view.node.op].format(slot("scalar", scalar_of(view.node)))
+    return _WITH_SCALAR[view.node.op].format(slot("scalar", scalar_of(view.option("scalar"))))
 
 
 def _clip(view: View) -> str:

@@ -12,6 +12,7 @@ from mxtrain.exporters.tracing import Call
 from mxtrain.graph.nodes import Node, Tensor
 
 _FEWEST_LAYERS = 2  # With weights, in a group
+_MANY_LAYERS = 16
 _MOST_INPUTS = 3
 _WORD = re.compile(r"[_./-]*([^_./]+(?:[_.]\d+(?![^_./]))*)(?:[_./]+(.*))?", re.DOTALL)  # Takes "conv1_2" as one.
 
@@ -55,15 +56,19 @@ class _Grouper:
         by_word: dict[str, list[Step]] = defaultdict(list)
         for step in steps:
             by_word[_first_word(step)[0]].append(step)
+        for word, named in by_word.items():
+            # A word that all layers have makes no group. At the top it is kept, unless it is Gluon's prefix.
+            count = _count_layers([step for step in named if _first_word(step)[1]])
+            is_common = count == _count_layers(steps) >= _FEWEST_LAYERS and (word[-1].isdigit() or call.parent)
+            # Nor does that of a backbone whose last stage lies behind other layers, but its stages may.
+            if is_common or (count >= _MANY_LAYERS and not self._completed(word, named, steps, {})):
+                self._relabel(named, word)
+                return self.split(steps, call)
         groups: dict[Node, list[Step]] = {}
         for word, named in by_word.items():
             named = [step for step in named if step not in groups]
             if _count_layers([step for step in named if _first_word(step)[1]]) < _FEWEST_LAYERS:
                 continue
-            # A word that all layers have makes no group. At the top it is kept, unless it is Gluon's prefix.
-            if (word[-1].isdigit() or call.parent) and _count_layers(named) == _count_layers(steps):
-                self._relabel(named, word)
-                return self.split(steps, call)
             if members := self._completed(word, named, steps, groups):
                 groups |= dict.fromkeys(members, members)
                 self._relabel(members, word)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from mxtrain.backends.torch import bounds
+from mxtrain.backends.torch.calls import prepare
 from mxtrain.backends.torch.operators import OPERATORS
 from mxtrain.backends.torch.program import Translation
 from mxtrain.backends.torch.registry import REGISTERED
@@ -33,7 +33,7 @@ _MOST_CALLS = 4  # In an expression that is still easier to read than a helper's
 _SYMBOLS: Mapping[object, str] = {
     **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.pow: "**"},
     **{operator.eq: "==", operator.ne: "!=", operator.gt: ">", operator.ge: ">=", operator.lt: "<", operator.le: "<="},
-    operator.matmul: "@",
+    **{operator.matmul: "@", operator.floordiv: "//"},
 }
 # The defaults of PyTorch's convolutions and pooling, which have no signature to read them from
 _DEFAULTS: Mapping[str, tuple[object, ...]] = {
@@ -105,9 +105,7 @@ def _write(value: object, nested: bool = False) -> str:
     return f"{head}({', '.join(texts)})".replace(".to(torch.float32)", ".float()")
 
 
-def _inlined(
-    view: View, function: Callable[..., object], constants: list[float], options: dict[str, Any]
-) -> str | None:
+def _inlined(view: View, function: Callable[..., object], constants: list[Any], options: dict[str, Any]) -> str | None:
     """The call as a short expression that holds for inputs of any size, if there is one."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
@@ -152,34 +150,6 @@ def check_operators(nodes: Iterable[Node]) -> None:
         )
 
 
-def scalar_of(node: Node) -> float:
-    """A whole number becomes an int, which leaves a tensor of integers as one."""
-    value = float(node.option("scalar"))
-    return int(value) if value.is_integer() and abs(value) < 2**31 else value
-
-
-def _keywords(function: Callable[..., object]) -> dict[str, str]:
-    """A function's keyword-only parameters, with their annotations as text."""
-    parameters = () if inspect.isbuiltin(function) else inspect.signature(function).parameters.values()
-    return {p.name: inspect.formatannotation(p.annotation).strip("'") for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-
-def _options(node: Node, keywords: Mapping[str, str]) -> dict[str, Any]:
-    """The node's options, of the types that the function asks for."""
-    options: dict[str, Any] = {}
-    for key, kind in keywords.items():
-        value = node.option(key)
-        if value is None:  # That stands for the default, unless the function has a use for it.
-            options |= {key: None} if key in node.options and kind.endswith("None") else {}
-        elif kind.startswith("tuple") or isinstance(value, list):
-            options[key] = node.entries(key)
-        elif kind != "str" and re.fullmatch(r"[-+]?(inf|infinity|nan)", str(value), re.IGNORECASE):
-            options[key] = float(value)
-        else:
-            options[key] = {"bool": bool, "str": str}.get(kind, lambda same: same)(value)
-    return options
-
-
 def _alone(node: Node) -> Graph:
     """The node on variables, with all its outputs."""
     alone = attrs.evolve(node, inputs=[variable(f"input{index}") for index in range(len(node.inputs))])
@@ -209,9 +179,11 @@ def table_form(view: View, in_memory: bool, **given: str) -> Form:
     try:
         if function is None:
             raise InputError("it runs only in MXNet. Give it a translation with mt.register_torch_operator")
-        keywords = _keywords(function)
-        options, settings = _options(node, keywords), {key: _SETTINGS[key] for key in keywords if key in _SETTINGS}
-        constants = [scalar_of(node)] if node.op.endswith("_scalar") and "scalar" not in keywords else []
+        _, scalars, options, needed = prepare(node, function)
+        settings = {key: _SETTINGS[key] for key in needed if key in _SETTINGS}
+        # The classic operators convert their scalar to the tensor's type.
+        is_whole = bool(scalars) and view.dtype.kind != "f" and "_np" not in node.op
+        constants = [int(scalar) if is_whole else scalar for scalar in scalars]  # type: ignore[arg-type]
         if not settings and not given and (text := _inlined(view, function, constants, options)):
             return Form(text, targets=targets)
         name = view.helpers.copy_of(function)
