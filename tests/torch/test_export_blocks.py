@@ -26,8 +26,8 @@ class Block(nn.HybridBlock):
         for name, child in children.items():
             setattr(self, name, child)
 
-    def hybrid_forward(self, F, *inputs):
-        return self.compute(self, F, *inputs)
+    def hybrid_forward(self, F, x, *others):
+        return self.compute(self, F, x, *others)
 
 
 def sequential(*layers):

@@ -14,9 +14,10 @@ from mxtrain.exporters.tracing import Trace
 from mxtrain.graph.heads import LABELLED, MAKE_LOSS
 from mxtrain.graph.nodes import Graph
 
+WITHOUT_SOURCE = ON_HOST | LABELLED | MAKE_LOSS | {"_foreach", "_while_loop", "_cond"}
 FAMILIES = defaultdict(list)
 for case in all_cases():
-    if not {node.op for node in Graph.parse(case.symbol).nodes()} & (ON_HOST | LABELLED | MAKE_LOSS):
+    if not {node.op for node in Graph.parse(case.symbol).nodes()} & WITHOUT_SOURCE:
         FAMILIES[case.name.split()[0]].append(case)
 
 
