@@ -37,7 +37,7 @@ def compare(tmp_path, monkeypatch, capsys):
     hidden = mx.sym.tanh(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=4, name="fc"))
     net = mx.sym.SoftmaxOutput(mx.sym.Dropout(hidden), name="softmax")
     mt.export(mt.Session(net, {"data": (2, 5)}), tmp_path / "a" / "trained")
-    mx.sym.contrib.fft(hidden).save(str(tmp_path / "other-symbol.json"))
+    mx.sym.exp(hidden).save(str(tmp_path / "other-symbol.json"))
     monkeypatch.setattr(sys, "argv", ["compare_backends.py", str(tmp_path)])
     monkeypatch.setattr(compare_backends.logging, "disable", lambda level: None)
     return lambda: (compare_backends.main(), capsys.readouterr().out)
@@ -45,7 +45,7 @@ def compare(tmp_path, monkeypatch, capsys):
 
 def test_comparing_a_folder_with_or_without_an_index(compare, tmp_path):
     code, report = compare()
-    assert code == 0 and re.search("same: a/trained: .*update by", report) and "other" in report
+    assert code == 0 and re.search("same: a/trained: .*update by", report) and "same: other" in report
     entry = {"name": "listed", "symbol": "a/trained-symbol.json", "inputs": {"data": [3, 5]}}
     (tmp_path / "index.json").write_text(json.dumps([entry]))
     code, report = compare()
