@@ -193,7 +193,7 @@ def alignment_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Colle
     """For the CTC losses whose labels and lengths are computed from `inputs` alone."""
     checks = []
     for node in graph.nodes():
-        if node.op == "CTCLoss" and set(variable_names(node.inputs[1:])) <= set(inputs):
+        if node.op == "CTCLoss" and node.inputs[0] in shapes and set(variable_names(node.inputs[1:])) <= set(inputs):
             optional = {"frames": "use_data_lengths", "letters": "use_label_lengths"}
             keys = ["label", *(key for key, option in optional.items() if node.option(option))]
             frames, _, classes = shapes[node.inputs[0]]
@@ -308,5 +308,4 @@ def _ranges(node: Node, shapes: list[Shape]) -> Iterator[tuple[int, int, int, fl
         yield 1, int(node.op == "SequenceLast"), shapes[0][node.option("axis", 0)], None
 
 
-AlignmentRule = AlignmentCheck
-alignment_rules, index_rules = alignment_checks, index_checks
+index_rules = index_checks

@@ -161,9 +161,8 @@ class Inspector:
     ) -> _Facts:
         nodes = graph.nodes()
         checks: list[indices.Check] | None = None if any(node.op in indices.INDEXED for node in nodes) else []
-        if shapes is not None:  # The Corrector checks a CTC loss's alignment.
-            finders = indices.index_checks, indices.computed_index_checks, indices.probability_checks
-            checks = [check for find in finders for check in find(graph, shapes, inputs)]
+        if shapes is not None:
+            checks = indices.batch_checks(graph, shapes, inputs)
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
         facts = self._known[key] = _Facts(
