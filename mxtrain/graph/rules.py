@@ -169,7 +169,12 @@ class Rule:
 
     def matches(self, facts: Facts) -> list[Node]:
         candidates = [node for node in facts.operators if self.operators is None or node.op in self.operators]
-        return [node for node in candidates if self.condition(node, facts)]
+        return [node for node in candidates if self.condition(node, facts) and not _has_empty_input(node, facts)]
+
+
+def _has_empty_input(node: Node, facts: Facts) -> bool:
+    """NumPy mode has such arrays. They hold nothing to get wrong, and some classic operators crash on them."""
+    return mx.util.is_np_shape() and any(0 in facts.shapes.get(tensor, ()) for tensor in node.inputs)
 
 
 def apply(rules: Iterable[Rule], graph: Graph, setting: Setting) -> bool:

@@ -219,3 +219,22 @@ def test_an_executor_over_several_contexts_is_corrected():
         assert executor.forward(request == "write", x=np.array([3, 3]))[0].asscalar() == 3
     executor.backward()
     assert executor.grad_dict["x"].asnumpy().tolist() == [0.5, 0.5]
+
+
+def test_an_empty_array_is_left_to_mxnet():
+    with mx.util.np_shape(True):
+        base, exponent = mx.np.ones((0, 2)), mx.np.ones((1, 1))
+        base.attach_grad()
+        compiled = nd.CachedOp(S.var("x").as_np_ndarray() ** S.var("y").as_np_ndarray())
+        with mx.autograd.record():
+            result = compiled(base, exponent)
+        result.backward()
+        assert base.grad.asnumpy().shape == (0, 2)
+
+
+def test_a_monitor_sees_no_input_of_the_operator_that_stands_in_for_a_layer():
+    executor, names = prelu_symbol().simple_bind(mx.cpu(), data=(1, 1, 1)), []
+    executor.set_monitor_callback(lambda name, _: names.append(name.decode()), monitor_all=True)
+    executor.forward(is_train=True)
+    assert "first_data" in names
+    assert {name for name in names if name.startswith("act")} == {"act_gamma", "act_output"}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -42,11 +42,13 @@ def _bind_as_it_is(symbol: mx.sym.Symbol, *args: object) -> Executor:
         _thread.is_corrected = False
 
 
-def without_added_tensors(callback: Callable[..., None], position: int = 2) -> Callable[..., None]:
+def without_added_tensors(
+    callback: Callable[..., None], position: int = 2, hidden: Collection[str] = ()
+) -> Callable[..., None]:
     """A monitor's callback that sees none of the tensors that corrections add. Its handle is at `position`."""
 
     def filtered(name: bytes, *rest: Any) -> None:
-        if name.startswith(PREFIX.encode()):
+        if name.startswith(PREFIX.encode()) or name.decode() in hidden:
             _LIB.MXNDArrayFree(NDArrayHandle(rest[position - 1]))
         else:
             callback(name, *rest)
@@ -192,7 +194,21 @@ class CorrectedExecutor(Executor):
 
     def set_monitor_callback(self, callback: Callable[..., None], monitor_all: bool = False) -> None:
         self._monitor = callback, monitor_all
-        super().set_monitor_callback(without_added_tensors(callback, position=1), monitor_all)
+        hidden = self._inputs_of_stand_ins() if monitor_all else ()
+        super().set_monitor_callback(without_added_tensors(callback, 1, hidden), monitor_all)
+
+    def _inputs_of_stand_ins(self) -> set[str]:
+        """MXNet's names for the inputs of the operators that have taken over a layer's name."""
+        shown = {node.name: node for node in Graph.parse(self._symbol).nodes()}
+        names = set()
+        for node in Graph.parse(self.get_optimized_symbol()).nodes():
+            if node.name in shown and shown[node.name].op != node.op:
+                slots = [
+                    *private.argument_names(node.op, node.options),
+                    *(f"input{i}" for i in range(len(node.inputs))),
+                ]
+                names |= {f"{node.name}_{slot}" for slot in slots}
+        return names - shown.keys()
 
     def reshape(self, *args: bool, **shapes: Any) -> Executor:
         """The corrections depend on the shapes, so MXNet reshapes an executor of the user's own graph."""

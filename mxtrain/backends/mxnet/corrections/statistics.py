@@ -10,7 +10,7 @@ import numpy as np
 
 from mxtrain.backends.mxnet.corrections.parts import changed, fixed, has_gradient, outputs_like
 from mxtrain.graph.kinds import BATCH_NORMS
-from mxtrain.graph.nodes import Node, Tensor, op
+from mxtrain.graph.nodes import PREFIX, Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
 _WITH_VARIANCE = ("BatchNorm_v1", "_contrib_SyncBatchNorm")  # The others' third output is 1 / sqrt(variance + eps).
@@ -59,6 +59,7 @@ def _is_training(dtype: np.dtype) -> Tensor:
 def _with_updates_in_forward(norm: Node, facts: Facts) -> list[Tensor]:
     """The same executor may also run inference, which must leave the statistics exactly as they are."""
     still = changed(norm, momentum=1)
+    still.node.name = norm.name  # A monitor sees the layer itself.
     updated = batch_mean = Tensor(still.node, 1)
     training = _is_training(facts.dtypes[norm.inputs[3]])
     for state, value in zip(norm.inputs[3:], (batch_mean, _variance(still.node)), strict=True):
@@ -68,6 +69,7 @@ def _with_updates_in_forward(norm: Node, facts: Facts) -> list[Tensor]:
     # MXNet computes only what an output depends on. This reshape changes nothing, but depends on the updates.
     axis = norm.option("axis", 1) % len(facts.shapes[norm.inputs[0]])
     output = op("reshape_like", still, fixed(updated), lhs_begin=axis, lhs_end=axis + 1)
+    output.node.name = norm.name and f"{PREFIX}updated_{norm.name}"
     return [output, *outputs_like(norm, still, facts)[1:]]
 
 
