@@ -52,6 +52,7 @@ class Setting:
     among_convolutions: bool = False  # That code has convolutions, so it may use any layout.
     views: Collection[str] = ()  # The variables that may be reshaped or sliced views of other arrays
     accumulated: Collection[str] = ()  # The variables whose gradients are added to an array, as with grad_req="add"
+    static_memory: bool = False  # The graph runs as a CachedOp with `static_alloc`.
 
 
 class UnknownShapeError(ShapeError, KeyError):
@@ -228,7 +229,8 @@ def _substitute(graph: Graph, rewritten: Mapping[Node, Tensor | Sequence[Tensor]
     graph.outputs = [replacements.get(tensor, tensor) for tensor in graph.outputs]
 
 
-def _unsigned(tensor: Tensor) -> Tensor:
+def unsigned(tensor: Tensor) -> Tensor:
+    """The tensor that this one negates, or else this one."""
     node = tensor.node
     is_times_minus_one = node.op in ("_mul_scalar", "_npi_multiply_scalar") and node.option("scalar") == -1
     return node.inputs[0] if is_times_minus_one or node.op in ("negative", "_npi_negative") else tensor
@@ -236,12 +238,12 @@ def _unsigned(tensor: Tensor) -> Tensor:
 
 def is_half_of_softplus(node: Node, facts: Facts) -> bool:
     """Gluon's logistic losses compute relu(x) + softrelu(-|x|). That is smooth, but both terms have no slope at 0."""
-    sources = {node.inputs[0], _unsigned(node.inputs[0])}
+    sources = {node.inputs[0], unsigned(node.inputs[0])}
     readers = [reader for x in sources for reader in facts.readers[x] if reader]
     magnitudes = [reader for reader in readers if reader.op in ("abs", "_npi_absolute")]
     negations = [reader for size in magnitudes for reader in facts.readers[Tensor(size)] if reader]
     return node in facts.differentiated and any(
-        reader and reader.option("act_type") == "softrelu" and _unsigned(Tensor(negation)).node is not negation
+        reader and reader.option("act_type") == "softrelu" and unsigned(Tensor(negation)).node is not negation
         for negation in negations
         for reader in facts.readers[Tensor(negation)]
     )

@@ -60,14 +60,20 @@ class CallAudit:
             or (self._reference and self._reference(case.values, True).head_loss is not None)
         ):
             return []
-        has_symbol = case.symbol is not None
+        has_symbol = case.symbol is not None and case.compiles
         possible = {"imperative": case.imperative, "hybridized": has_symbol, "bound": has_symbol and case.bindable}
         forms = [form for form in possible if possible[form]]
         found = [CallTrial(case.dtypes[0], form, "added") for form in forms if names and "float16" not in case.dtypes]
         if found and case.smooth and not case.ties:
             found += [CallTrial(case.dtypes[0], form, "second") for form in forms if form != "bound"]
-        if self._is_numpy:  # The other audit has these for the classic operators.
-            subsets = [(), *((name,) for name in names if len(names) > 1)]
+        subsets = [(), *((name,) for name in names if len(names) > 1)]
+        if not self._is_numpy:  # Of the rest, the other audit lacks only static memory.
+            found += [
+                CallTrial(case.dtypes[0], "hybridized", frozen=frozen)
+                for frozen in subsets[:5]
+                if found and "hybridized" in forms
+            ]
+        else:
             found += [
                 CallTrial(dtype, form, frozen=frozen)
                 for dtype, form, frozen in itertools.product(case.dtypes, forms, subsets)
@@ -140,7 +146,7 @@ class CallAudit:
         else:
             mx.autograd.mark_variables([arrays[name] for name in trained], list(grads.values()), request)
             with mx.autograd.record():
-                outputs = self._call(arrays, trial)
+                outputs = self._call(arrays, trial.form)
                 heads, above = outputs, list(self._like(self._above, outputs))
                 if trial.gradient == "second":
                     curved = [(mx.np if self._is_numpy else mx.nd).sin(output) for output in outputs]
@@ -166,12 +172,11 @@ class CallAudit:
         for value, array in zip(values, arrays, strict=True):
             yield (mx.np if self._is_numpy else mx.nd).array(np.resize(value, array.shape), dtype=array.dtype)
 
-    def _call(self, arrays: Mapping[str, NDArray], trial: CallTrial) -> list[NDArray]:
-        if trial.form == "imperative":
+    def _call(self, arrays: Mapping[str, NDArray], form: str) -> list[NDArray]:
+        if form == "imperative":
             return (
                 self.case.call(mx.np, arrays) if self._is_numpy else call_in_turn(Graph.parse(self.case.symbol), arrays)
             )
-        # With static memory, MXNet's `autograd.grad` fails on a graph that hands a gradient straight to an input.
-        compiled = mx.nd.CachedOp(self.case.symbol, [("static_alloc", trial.gradient != "second")])
+        compiled = mx.nd.CachedOp(self.case.symbol, [("static_alloc", True)])
         result = compiled(*(arrays[name] for name in self.case.symbol.list_inputs()))
         return result if isinstance(result, list) else [result]

@@ -38,6 +38,7 @@ class Case:
     differentiable: bool = True
     subsets: bool = True  # Try each subset of the variables frozen.
     imperative: bool = True  # Its operators can be called one by one, with the same result.
+    compiles: bool = True  # MXNet can build the backward pass of the uncorrected graph, as a script has it do.
     bindable: bool = True  # MXNet infers its outputs' shapes, as an executor needs.
     refused: bool = False  # The right answer is an error that names the layer.
     unrolled: Callable[..., mx.sym.Symbol] | None = None  # Like `build`, without the control flow that has no formula

@@ -54,7 +54,7 @@ def reused_buffers() -> Iterator[Case]:
     for like in sym.zeros_like, sym.ones_like:
         yield Case(f"{like.__name__} of a reused buffer", functools.partial(filled, like=like), data, SINGLE)
     yield Case("reshape_like of a reused buffer", functools.partial(filled, like=reshaped), data, SINGLE)
-    yield Case("a Convolution whose gradient is known to be zero", stopped, data, SINGLE)
+    yield Case("a Convolution whose gradient is known to be zero", stopped, data, SINGLE, smooth=False)
     yield Case("BatchNorms of reused buffers", frozen, data, SINGLE)
 
 

@@ -115,7 +115,7 @@ def indexing() -> Iterator[Case]:
         yield layer("sort", (3, 4), axis=axis, is_ascend=ascending)
         yield layer("topk", (3, 4), axis=axis, k=2, ret_typ="value", is_ascend=ascending)
         yield layer("argsort", (3, 4), axis=axis, is_ascend=ascending).but(differentiable=False, dtypes=("float32",))
-    yield layer("sort", (2, 4))
+    yield layer("sort", (2, 4)).but(compiles=False)
     yield layer("argmax", (3, 4), axis=1).but(differentiable=False)
 
 

@@ -136,14 +136,18 @@ def test_a_third_derivative_through_a_layer_is_refused():
     [
         *("Convolution 2x3x6x5", "Deconvolution 2x3x7", "BatchNorm 2x3x4x3 fix_gamma=False", "LayerNorm 2x3x4"),
         *("InstanceNorm 2x3", "LeakyReLU 2x3x4 act_type=prelu", "LeakyReLU 3x5 act_type=gelu", "log_softmax 3x5"),
-        *("Embedding", "norm 2x3x4 ord=2 axis=1", "np.true_divide(x, y) 3x4 ()", "np.matmul(x, y) 2x3x4"),
+        *(
+            "Embedding",
+            "gluon.LogisticLoss at zero",
+            "norm 2x3x4 ord=2 axis=1",
+            "np.true_divide(x, y) 3x4 ()",
+            "np.matmul(x, y) 2x3x4",
+        ),
     ],
 )
 def test_second_derivatives_agree_with_finite_differences(start):
-    audit, trial = (
-        CallAudit(next(case for case in cases() if case.name.startswith(start))),
-        CallTrial(gradient="second"),
-    )
+    audit = CallAudit(next(case for case in cases() if case.name.startswith(start)))
+    trial = CallTrial(form="imperative" if audit.case.imperative else "hybridized", gradient="second")
     assert audit.faults(trial, may_refuse=False) == []
 
 

@@ -286,6 +286,7 @@ class Corrector:
             history.is_training(),
             on_cpu=not arrays or arrays[0].ctx.device_type != "gpu",
             is_call=True,
+            static_memory=str(source.flags.get("static_alloc")) in ("True", "true", "1"),
             among_convolutions=self._has_convolutions and has_images,
             views=[name for name, array in named.items() if history.is_view(array.handle)],
             accumulated=[

@@ -22,7 +22,7 @@ from mxtrain.backends.autograd.plans import Source
 from mxtrain.errors import InputError
 from mxtrain.graph.kinds import BATCH_NORMS, is_random
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, variable
-from mxtrain.graph.rules import Facts, Setting
+from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime.contexts import computed_by_torch
 
 Runner: TypeAlias = Callable[[Source, Sequence[NDArray], Sequence[Origin | None] | None, bool], list[NDArray]]
@@ -89,7 +89,9 @@ class _Replay:
     def facts(self) -> Facts:
         shapes = {name: array.shape for name, array in self.arrays.items()}
         dtypes = {name: array.dtype for name, array in self.arrays.items()}
-        return Facts(Graph(self.heads), Setting(shapes, dtypes))
+        graph, setting = Graph(self.heads), Setting(shapes, dtypes, differentiated=shapes)
+        apply(tangents.SMOOTHING, graph, setting)
+        return Facts(graph, setting)
 
 
 def _repeatable(node: Node, training: bool) -> Node:

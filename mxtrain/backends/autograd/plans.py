@@ -56,8 +56,8 @@ class Source:
     def plan(self, setting: Setting, always: bool) -> tuple[Plan, bool]:
         """The plan for a call, and whether it holds at other shapes. With `always`, a sound graph is compiled too."""
         facts = Facts(Graph.parse(self.symbol), setting)
-        if any(x.node.is_variable and x.node.name in setting.accumulated for x in facts.graph.outputs):
-            # A graph that returns one of its inputs doesn't add to that input's gradient.
+        if any(x.node.is_variable and x.node.name in setting.differentiated for x in facts.graph.outputs):
+            # MXNet may lose the gradient of an input that a graph returns as it is.
             facts.graph.outputs = [
                 op("_mul_scalar", x, scalar=1) if x.node.is_variable else x for x in facts.graph.outputs
             ]

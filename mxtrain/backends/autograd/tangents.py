@@ -11,7 +11,7 @@ from mxtrain.backends.mxnet.corrections.layers import SELU_ALPHA, SELU_SCALE
 from mxtrain.backends.mxnet.corrections.parts import changed, fixed, one_minus
 from mxtrain.errors import InputError
 from mxtrain.graph.nodes import Node, Tensor, op
-from mxtrain.graph.rules import NO_GRADIENT, Facts
+from mxtrain.graph.rules import NO_GRADIENT, RELUS, Facts, Rule, is_half_of_softplus, unsigned
 
 Tangents: TypeAlias = Sequence[Tensor | None]  # Of a node's inputs. None stands for zeros.
 TangentRule: TypeAlias = Callable[[Node, Tangents, Facts], Tensor | None]  # It returns None for options that it lacks.
@@ -269,6 +269,29 @@ def is_elementwise(facts: Facts) -> bool:
     if not all(_function(node) in _ELEMENTWISE or node.op in NO_GRADIENT for node in facts.operators):
         return False
     return len({facts.shapes.get(tensor) for tensor in facts.graph.tensors()}) == 1
+
+
+def _half_ramp(x: Tensor) -> Tensor:
+    """relu(x), with a slope of 1/2 at 0."""
+    return _times(_plus(x, op("abs", x)), 0.5)
+
+
+def _is_softplus_tail(node: Node, facts: Facts) -> bool:
+    """softrelu(-|x|), the other half of a logistic loss. Its curvature at 0 is lost in the kink of |x|."""
+    size = unsigned(node.inputs[0])
+    return node.option("act_type") == "softrelu" and size != node.inputs[0] and _kind(size.node.op) == "abs"
+
+
+def _smooth_tail(node: Node, facts: Facts) -> Tensor:
+    [x] = unsigned(node.inputs[0]).node.inputs
+    return _minus(changed(node, [x]), _half_ramp(x))
+
+
+# To be applied ahead of `along`
+SMOOTHING = (
+    Rule(RELUS, is_half_of_softplus, lambda node, _: _half_ramp(node.inputs[0])),
+    Rule({"Activation"}, _is_softplus_tail, _smooth_tail),
+)
 
 
 def _has_mixed_dtypes(node: Node, facts: Facts) -> bool:

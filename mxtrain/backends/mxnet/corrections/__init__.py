@@ -24,6 +24,7 @@ __all__ = ["ALL", "FIRST", "LAST", "SINGLE_LAST", "SINGLE_OPERATORS"]
 FIRST: tuple[Rule, ...] = (
     *(*numpy_ops.RULES, *recurrent.RULES, *layers.RULES, *images.RULES, *tensors.RULES),
     control_flow.inside_bodies(lambda: ALL),
+    control_flow.STATES,
 )
 # After them: they have a faster form of PReLU, and change the layouts and readers of tensors.
 LAST = (layers.PRELU, statistics.RULE, *reuse.RULES, *memory.RULES, *memory.PLANNED, memory.OWN_INPUTS)

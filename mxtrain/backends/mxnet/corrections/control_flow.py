@@ -1,4 +1,4 @@
-"""Applying rules inside the bodies of `foreach`, `while_loop` and `cond`."""
+"""Corrections of `foreach`, `while_loop` and `cond`, and of the layers inside their bodies."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 import mxnet as mx
 
-from mxtrain.backends.mxnet.corrections.parts import changed, has_gradient, outputs_like
-from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.backends.mxnet.corrections.parts import changed, fixed, has_gradient, outputs_like, part
+from mxtrain.graph.nodes import Graph, Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
 
 # For each body: the option that says which of the node's inputs each of the body's inputs is.
@@ -50,6 +50,7 @@ def _setting(node: Node, index: int, names: Sequence[str], facts: Facts) -> Sett
         differentiated=differentiated if has_gradient(node, facts) and not is_condition else (),
         accumulated=[name for name in names if name not in sliced and name not in carried],
         is_call=True,
+        static_memory=True,
         among_convolutions=bool(facts.near_convolutions),
         views=sliced,
     )
@@ -63,6 +64,27 @@ def _changed_bodies(node: Node, facts: Facts, rules: Sequence[Rule]) -> Iterator
         graph, names = Graph.parse(body), body.list_inputs()
         if apply(rules, graph, _setting(node, index, names, facts)):
             yield index, names, graph.symbol()
+
+
+def _with_gradients_for_all_states(loop: Node, facts: Facts) -> list[Tensor]:
+    """`while_loop` hands a state's gradient from step to step only if the initial state needs one.
+
+    So each initial state is made to depend on the trained inputs, through a 0 that gives them no gradient.
+    """
+    trained = [x for x in loop.inputs if x.node in facts.differentiated]
+    firsts = [op("Cast", part(op("Reshape", x, shape=(-1,)), 0, 0, 1), dtype="float32") for x in trained]
+    zero = op("_zeros", shape=(1,), dtype="float32")
+    link = op("where", zero, op("add_n", *firsts, num_args=len(firsts)), zero)
+    inputs, sources = list(loop.inputs), _sources(loop, 1)
+    for place in _carried(loop, 1):
+        state = loop.inputs[sources[place]]
+        if facts.dtypes[state].kind == "f":
+            linked = op("broadcast_add", state, op("Cast", link, dtype=facts.dtypes[state].name))
+            inputs[sources[place]] = op("reshape_like", linked, fixed(state))
+    return outputs_like(loop, changed(loop, inputs), facts)
+
+
+STATES = Rule({"_while_loop"}, has_gradient, _with_gradients_for_all_states)
 
 
 def inside_bodies(rules: Callable[[], Sequence[Rule]]) -> Rule:

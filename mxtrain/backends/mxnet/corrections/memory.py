@@ -167,11 +167,26 @@ def _with_inputs_of_its_own(node: Node, facts: Facts) -> list[Tensor]:
     return outputs_like(node, copy, facts)
 
 
+def _sole_variables(addition: Node, facts: Facts) -> list[Tensor]:
+    return [x for x in addition.inputs if x.node.is_variable and set(facts.readers[x]) == {addition}]
+
+
+def _shares_gradient_with_a_variable(addition: Node, facts: Facts) -> bool:
+    """`x + y` hands one gradient to both. With static memory, it is skipped if y is a variable that needs none."""
+    return facts.setting.static_memory and bool(facts.setting.differentiated) and bool(_sole_variables(addition, facts))
+
+
+def _with_variables_copied(addition: Node, facts: Facts) -> Tensor:
+    sole = _sole_variables(addition, facts)
+    return changed(addition, [op("_mul_scalar", x, scalar=1) if x in sole else x for x in addition.inputs])
+
+
 # These faults need an executor's memory plan. A single call of the operator doesn't have them.
 PLANNED = (
     Rule(_UNAWARE_RESHAPES, _reshapes_an_output, _plain_input),
     Rule({"Reshape", "Flatten", "expand_dims"}, _reshapes_a_volume, _plain_input),
     Rule(_RESHAPES, _reshapes_a_gradient, _plain_output),
+    Rule({"elemwise_add"}, _shares_gradient_with_a_variable, _with_variables_copied),
 )
 OWN_INPUTS = Rule(None, _may_overwrite_a_sum, _with_inputs_of_its_own)
 RULES = (

@@ -7,7 +7,6 @@ import math
 import string
 
 from mxtrain.backends.mxnet.corrections.parts import changed, equals, fixed, has_gradient, one_minus, part
-from mxtrain.errors import InputError
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
@@ -208,12 +207,10 @@ def _concatenation(node: Node, facts: Facts) -> Tensor:
 
 def _pads_with_own_values(node: Node, facts: Facts) -> bool:
     """Only constant padding has a backward pass."""
-    return has_gradient(node, facts) and node.option("mode", "constant") != "constant"
+    return has_gradient(node, facts) and node.option("mode") in ("edge", "reflect", "symmetric")
 
 
 def _padded_by_index(node: Node, facts: Facts) -> Tensor:
-    if node.option("mode") in ("maximum", "minimum"):
-        raise InputError(f"Layer {node.name!r} is np.pad with mode={node.option('mode')!r}, which has no gradient.")
     shape = facts.shapes[node.inputs[0]]
     positions = _reshaped(op("_arange", start=0, stop=math.prod(shape), dtype="float64"), *shape)
     return op("take", _reshaped(node.inputs[0], -1), fixed(changed(node, [positions])))
