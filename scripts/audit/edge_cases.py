@@ -70,6 +70,11 @@ def _others() -> Iterator[Case]:
         lambda data, lengths: mx.sym.softmax(data, lengths.astype("int32"), axis=1, use_length=True, temperature=2),
         {"data": (2, 3, 2), "lengths": Constant([[1, 3], [2, 2]])},
     )
+    yield Case(
+        "a sum with a constant input",
+        lambda data, mask: (data * 2 + mask).tanh(),
+        {"data": (3,), "mask": Constant([0, 1, -1])},
+    )
     yield Case("SliceChannel with an unread output", lambda data: data.split(num_outputs=2)[1], {"data": (2, 16, 2, 2)})
     for operator in ("_maximum", "_minimum", "broadcast_maximum"):
         case = layer(operator, (2, 3), (2, 3))

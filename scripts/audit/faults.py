@@ -133,7 +133,7 @@ FAULTS = [
     Fault("_reshapes_a_volume", "Reshape of a volume, then Activation"),
     Fault("_reshapes_a_volume", "Flatten and softmax after a broadcast in 3-D"),
     Fault("_reshapes_an_output", "reshape_like 2x8x3x2 8x12", AFTER),
-    Fault("_with_variables_copied", "max under a mask of -inf", CallTrial(form="hybridized")),
+    Fault("_with_variables_copied", "a sum with a constant input", CallTrial(form="hybridized")),
     Fault("_reshapes_a_gradient", "Reshape between a BatchNorm and a Convolution"),
     Fault("_normalises_one_pixel", "BatchNorms of one pixel", width=16),
     Fault("_slices_channels", "slice 2x16x3x2 begin=(0,3,1)", AFTER),

@@ -151,11 +151,12 @@ def test_second_derivatives_agree_with_finite_differences(start):
     assert audit.faults(trial, may_refuse=False) == []
 
 
-def test_mxnet_is_left_as_it_was():
-    def functions():
-        return {mx.nd.register._imperative_invoke, grad.__code__, mx.sym.Symbol.bind, mx.nd.CachedOp.__call__}
+def test_outside_its_scope_a_corrector_changes_no_number():
+    def cross_entropy():
+        return nd.softmax_cross_entropy(nd.array([[-30, 30]]), nd.zeros(1)).asscalar()
 
-    before = functions()
-    with Corrector().installed(), Corrector().installed():
-        assert not before & functions()
-    assert functions() == before
+    with Corrector().installed():
+        with Corrector().installed():
+            assert cross_entropy() == 60
+        assert cross_entropy() == 60
+    assert cross_entropy() == pytest.approx(-np.log(1e-8))

@@ -7,6 +7,7 @@ module imports none.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from mxnet.base import _LIB
 # What to call in place of each patched function, by the name in _TARGETS. A hook gets MXNet's own function first.
 Hooks = Mapping[str, Callable[..., Any]]
 
+_MARK = "_is_mxtrains_stand_in"  # An attribute, which `functools.wraps` hands on to a later patch
 _TARGETS: list[tuple[str, object, str]] = [
     ("operator", mx.nd.register, "_imperative_invoke"),
     ("tensordot", mx.nd.numpy._api_internal, "tensordot"),
@@ -58,7 +60,6 @@ class _State(threading.local):
 
     hooks: Hooks | None = None
     make_hooks: Callable[[], Hooks] | None = None
-    installed = False
 
 
 _state = _State()
@@ -71,9 +72,9 @@ def _stand_in(name: str, stock: Callable[..., object]) -> Callable[..., object]:
             hooks = _State.hooks = _State.make_hooks()
         return stock(*args, **kwargs) if hooks is None else hooks[name](stock, *args, **kwargs)
 
-    if isinstance(stock, types.FunctionType):  # Quicker than `functools.wraps`, since a Session does this at each step
-        call.__name__, call.__doc__ = stock.__name__, stock.__doc__
-    vars(call)["_is_mxtrains_stand_in"] = True
+    if isinstance(stock, types.FunctionType):
+        functools.update_wrapper(call, stock)
+    setattr(call, _MARK, True)
     return call
 
 
@@ -88,39 +89,24 @@ vars(mx.autograd).update(
 )
 
 
-def _is_patched(function: object) -> bool:
-    """Whether the function is a stand-in, or wraps one that was there when the GPU context was loaded."""
-    return getattr(function, "_is_mxtrains_stand_in", False)  # `functools.wraps` copies the attribute.
-
-
-def _install() -> Callable[[], None]:
-    """Patch MXNet, and return a function that undoes it."""
-    replaced = []
+def _install() -> None:
+    """Patch what is not patched yet. A temporary patch that was in place last time has taken ours away with it."""
     for name, holder, attribute in _TARGETS:
         stock = getattr(holder, attribute)
-        if not _is_patched(stock):
-            stand_in = _stand_in(name, stock)
-            setattr(holder, attribute, stand_in)
-            replaced.append((holder, attribute, stock, stand_in))
-    for function, _, dispatcher in _RECODED:
-        function.__code__ = dispatcher.__code__
-    _State.installed = True
-
-    def undo() -> None:
-        _State.installed = False
-        for function, original, _ in _RECODED:
-            function.__code__ = original.__code__
-        for holder, attribute, stock, stand_in in replaced:
-            if getattr(holder, attribute) is stand_in:  # Otherwise a later patch calls it, and it stays, idle.
-                setattr(holder, attribute, stock)
-
-    return undo
+        if not hasattr(stock, _MARK):
+            setattr(holder, attribute, _stand_in(name, stock))
+    for function, original, dispatcher in _RECODED:
+        if function.__code__ is not dispatcher.__code__:
+            function.__code__, function.__wrapped__ = dispatcher.__code__, original
 
 
 @contextlib.contextmanager
 def installed(hooks: Hooks) -> Iterator[None]:
-    """Send this thread's calls to `hooks`."""
-    undo = None if _State.installed else _install()
+    """Send this thread's calls to `hooks`.
+
+    Afterwards the patches stay, and pass each call on unchanged. Patching classes anew would slow every step.
+    """
+    _install()
     outer = vars(_state).copy()
     _state.hooks = hooks
     try:
@@ -128,12 +114,9 @@ def installed(hooks: Hooks) -> Iterator[None]:
     finally:
         del _state.hooks
         vars(_state).update(outer)
-        if undo:
-            undo()
 
 
 def install_for_good(make_hooks: Callable[[], Hooks]) -> None:
     """Send all threads' calls to the hooks that `make_hooks` gives at the first of them."""
     _State.make_hooks = make_hooks
-    if not _State.installed:
-        _install()
+    _install()
