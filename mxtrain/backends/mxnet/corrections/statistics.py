@@ -61,9 +61,10 @@ def _with_updates_in_forward(norm: Node, facts: Facts) -> list[Tensor]:
     still = changed(norm, momentum=1)
     still.node.name = norm.name  # A monitor sees the layer itself.
     updated = batch_mean = Tensor(still.node, 1)
-    training = _is_training(facts.dtypes[norm.inputs[3]])
+    training = op("broadcast_to", _is_training(facts.dtypes[norm.inputs[3]]), shape=facts.shapes[norm.inputs[3]])
     for state, value in zip(norm.inputs[3:], (batch_mean, _variance(still.node)), strict=True):
-        step = op("broadcast_mul", op("elemwise_sub", value, state), training)
+        # Not a product: in inference, BatchNorm_v1 leaves garbage in `value`.
+        step = op("where", training, op("elemwise_sub", value, state), op("zeros_like", training))
         updated = _assigned(state, 1, _share(norm), step, updated)
 
     # MXNet computes only what an output depends on. This reshape changes nothing, but depends on the updates.
