@@ -7,7 +7,7 @@ with an optional "labels" like "inputs". Otherwise every -symbol.json file under
 shapes are those of --input, or else the first usual ones that fit. A graph with no .params file gets random parameters.
 The step runs without dropout, since the backends draw different random numbers, and on a GPU without TF32.
 A step that differs is compared again with MXNet's in float64, which tells whose rounding it is.
-The exit code is 1 if any model differs or fails. One with operators that have no translation is listed, and passes.
+The exit code is 1 if any model differs or fails.
 """
 
 from __future__ import annotations

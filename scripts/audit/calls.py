@@ -139,7 +139,9 @@ class CallAudit:
         grads = {name: arrays[name] * 0 + 1 for name in trained}
         if trial.form == "bound":
             states = {name: arrays.pop(name) for name in self.case.states}
-            executor = self.case.symbol.bind(mx.cpu(), arrays, grads or None, request if grads else "null", states)
+            executor = self.case.symbol.bind(
+                mx.current_context(), arrays, grads or None, request if grads else "null", states
+            )
             outputs = executor.forward(is_train=True)
             if grads:
                 executor.backward(list(self._like(self._above, outputs)))

@@ -249,4 +249,6 @@ def boxes():
 
 def all_cases():
     tables = [elementwise, integers, windows, heads, tensors, images, boxes]
-    return [case for case in cases.all_cases() if not case.refused] + [case for table in tables for case in table()]
+    return [case for case in cases.all_cases() if case.bindable and not case.refused] + [
+        case for table in tables for case in table()
+    ]

@@ -45,4 +45,4 @@ def without_tf32():
     """The tests compare with a CPU's float32."""
     import torch
 
-    torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.rnn.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False

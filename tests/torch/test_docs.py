@@ -14,12 +14,6 @@ import mxtrain as mt
 from mxtrain.backends.torch import registry
 
 
-@pytest.fixture(autouse=True)
-def without_tf32():
-    """torch.export reads the older of PyTorch's two settings, and fails if only the newer one was changed."""
-    torch.backends.cudnn.allow_tf32 = False
-
-
 def test_the_samples_run_and_write_the_source_that_the_page_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(registry.REGISTERED, "khatri_rao", None)  # Takes the sample's registration back afterwards.

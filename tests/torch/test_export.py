@@ -21,12 +21,6 @@ from mxtrain.cli import main
 DATA = mx.sym.var("data")
 
 
-@pytest.fixture(autouse=True)
-def without_tf32():
-    """torch.export reads the older of PyTorch's two settings, and fails if only the newer one was changed."""
-    torch.backends.cudnn.allow_tf32 = False
-
-
 def convnet():
     net = mx.sym.Convolution(DATA, kernel=(3, 3), num_filter=4, name="conv")
     net = mx.sym.Activation(mx.sym.BatchNorm(net, fix_gamma=False, name="bn"), "relu")

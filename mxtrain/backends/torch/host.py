@@ -13,8 +13,9 @@ import torch
 from mxnet._ctypes.ndarray import _imperative_invoke
 from mxnet.ndarray import NDArray
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.autograd.function import FunctionCtx
 
+from mxtrain.backends.mxnet import corrections
 from mxtrain.backends.torch.arrays import (
     copy_up,
     dtype_of,
@@ -28,6 +29,7 @@ from mxtrain.backends.torch.arrays import (
 from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.graph.nodes import Graph, Node, variable
 from mxtrain.graph.nodes import Tensor as Output
+from mxtrain.graph.rules import Setting, apply
 from mxtrain.runtime import private
 from mxtrain.runtime.gpus import OperatorError
 
@@ -38,18 +40,26 @@ Backward: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 
 class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: FunctionCtx, backward: Backward, results: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.differentiate = backward
+    def forward(ctx: FunctionCtx, backward: Backward, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.differentiate, ctx.inputs = backward, [tensor for tensor in inputs if tensor.requires_grad]
         return tuple(result.data for result in results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: FunctionCtx, *above: Tensor) -> tuple[Tensor | None, ...]:
         if (differentiate := ctx.differentiate) is None:
             raise OperatorError("To differentiate a graph twice, pass retain_graph=True to the first backward pass.")
+        inputs = ctx.inputs
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.differentiate = None  # It holds the forward pass's arrays.
-        return None, None, *differentiate(above)
+            ctx.differentiate = ctx.inputs = None  # They hold the forward pass's arrays.
+        with torch.no_grad():
+            found = differentiate(above)
+        if torch.is_grad_enabled():  # A second backward pass would otherwise take these for constants.
+            found = [own if own is None else attached([own], [*inputs, *above], _refuse)[0] for own in found]
+        return None, None, *found
+
+
+def _refuse(_: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    raise OperatorError("A Function, a CustomOp or an operator that runs on the host has no second derivative.")
 
 
 def attached(results: Sequence[Tensor], inputs: Sequence[Tensor], backward: Backward) -> tuple[Tensor, ...]:
@@ -77,6 +87,29 @@ def invoke(operator: str, options: dict[str, str], arrays: list[NDArray], out: o
         options["ctx"] = "cpu(0)"
     handle = private.operator_handle(operator).value
     return list(_imperative_invoke(handle, arrays, list(options), list(options.values()), out, False, True))
+
+
+def _alone(node: Node) -> mx.sym.Symbol:
+    """The node on the variables input0, input1 and so on, with all its outputs."""
+    inputs = [variable(f"input{index}") for index in range(len(node.inputs))]
+    internals = Graph([Output(attrs.evolve(node, inputs=inputs))]).symbol().get_internals()
+    return mx.sym.Group(list(internals)[len(inputs) :], type(internals))
+
+
+def compute(node: Node, needed: Sequence[bool], arrays: list[NDArray], out: object = None) -> list[NDArray]:
+    """Compute a node with MXNet's kernels, corrected where they are wrong. `needed` says which inputs get gradients."""
+    is_dense = all(array.stype == "default" for array in arrays)
+    if node.subgraphs or (node.op in corrections.SINGLE_OPERATORS and is_dense and out is None):
+        named = {f"input{index}": array for index, array in enumerate(arrays)}
+        graph = Graph.parse(_alone(attrs.evolve(node, inputs=[variable(name) for name in named])))
+        shapes, dtypes = ({name: getattr(array, key) for name, array in named.items()} for key in ("shape", "dtype"))
+        trained = [name for name, is_needed in zip(named, needed, strict=True) if is_needed]
+        setting = Setting(shapes, dtypes, (), trained, mx.autograd.is_training(), is_call=True)
+        if apply(corrections.FIRST, graph, setting) or node.subgraphs:
+            symbol = graph.symbol()
+            results = mx.nd.CachedOp(symbol)(*(named[name] for name in symbol.list_inputs()))
+            return results if isinstance(results, list) else [results]
+    return invoke(node.op, node.options, arrays, out)
 
 
 def run_recorded(
@@ -110,20 +143,8 @@ class OnHost:
         self._node = node
 
     @functools.cached_property
-    def _symbol(self) -> mx.sym.Symbol:
-        inputs = [variable(f"input{index}") for index in range(len(self._node.inputs))]
-        internals = Graph([Output(attrs.evolve(self._node, inputs=inputs))]).symbol().get_internals()
-        return mx.sym.Group(list(internals)[len(inputs) :])
-
-    @functools.cached_property
     def _written(self) -> Collection[int]:
-        return [int(name.removeprefix("input")) for name in self._symbol.list_auxiliary_states()]
-
-    def _compute(self, arrays: list[NDArray]) -> list[NDArray]:
-        if not self._node.subgraphs:
-            return invoke(self._node.op, self._node.options, arrays)
-        results = mx.nd.CachedOp(self._symbol)(*arrays)
-        return results if isinstance(results, list) else [results]
+        return [int(name.removeprefix("input")) for name in _alone(self._node).list_auxiliary_states()]
 
     @torch.compiler.disable
     def __call__(self, *inputs: Tensor, training: bool, device: torch.device) -> tuple[Tensor, ...]:
@@ -131,7 +152,8 @@ class OnHost:
         if not makes_sparse(self._node) and all(array is None for array in given):
             warn_once(self._node.op)
         arrays = [to_host(widened(tensor)) if own is None else own.detach() for tensor, own in zip(inputs, given)]
-        results, backward = run_recorded(self._compute, arrays, differentiated(inputs), training)
+        needed = differentiated(inputs)
+        results, backward = run_recorded(functools.partial(compute, self._node, needed), arrays, needed, training)
         outputs = [from_host(result.detach(), device) for result in results]
         for slot in self._written:
             copy_up(host_tensor(arrays[slot]), inputs[slot].data)

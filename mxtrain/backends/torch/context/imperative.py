@@ -174,9 +174,8 @@ def _compute(operation: _Operation, arrays: list[Array], targets: list[Array] | 
                 raise calls.failure(node, tensors, error) from error
     if not stays_on_host:
         host.warn_once(node.op)
-    return compute_on_host(
-        functools.partial(host.invoke, node.op, node.options), arrays, tensors, written, targets, card, record
-    )
+    on_host = functools.partial(host.compute, node, [record is not None and tensor.requires_grad for tensor in tensors])
+    return compute_on_host(on_host, arrays, tensors, written, targets, card, record)
 
 
 def compute_on_host(

@@ -96,16 +96,16 @@ def unsuppressed(matrix: Tensor, valid: Tensor) -> Tensor:
         return (before != kept).any()
 
     def next_round(before: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-        return kept.clone(), valid & ~(matrix & kept.unsqueeze(2)).any(1)
+        return kept.clone(), (valid & ~(matrix & kept.view(valid.shape).unsqueeze(2)).any(1)).flatten()
 
-    state, rounds = (~valid, valid.clone()), 16
+    state, rounds = (~valid.flatten(), valid.flatten().clone()), 16
     if torch.compiler.is_compiling():
-        return torch.while_loop(unsettled, next_round, state)[1]
+        return torch.while_loop(unsettled, next_round, state)[1].view(valid.shape)
     while True:
         for _ in range(rounds):
             state = next_round(*state)
         if valid.is_meta or not unsettled(*state):
-            return state[1]
+            return state[1].view(valid.shape)
         rounds *= 8
 
 

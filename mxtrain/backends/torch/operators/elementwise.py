@@ -74,7 +74,10 @@ def modulo_of(data: Tensor, scalar: float) -> Tensor:
 
 
 def hypot(lhs: Tensor, rhs: Tensor | float) -> Tensor:
-    return torch.hypot(lhs, as_operand(rhs, lhs))
+    """At (0, 0) its gradient is 0, where PyTorch's is NaN."""
+    rhs = as_operand(rhs, lhs)
+    at_origin = (lhs == 0) & (rhs == 0)
+    return torch.hypot(lhs + at_origin, rhs).masked_fill(at_origin, 0)
 
 
 def maximum(lhs: Tensor, rhs: Tensor | float) -> Tensor:

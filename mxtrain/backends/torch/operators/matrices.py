@@ -85,7 +85,16 @@ def inverse(matrix: Tensor) -> Tensor:
 
 
 def determinant(matrix: Tensor) -> Tensor:
-    return torch.atleast_1d(widened(matrix).det())
+    """PyTorch gives a singular matrix a gradient of 0. A shift of rank 1, up and down, has the true one as its mean."""
+    matrix = widened(matrix)
+    value = matrix.detach().det()
+    if not (matrix.requires_grad and torch.is_grad_enabled()):
+        return torch.atleast_1d(value)
+    generic = torch.arange(1, matrix.shape[-1] + 1, dtype=matrix.dtype, device=matrix.device).sin()
+    size = matrix.detach().abs().amax((-2, -1), keepdim=True) * (value == 0)[..., None, None]
+    shift = size * torch.outer(generic, generic.exp())
+    mean = ((matrix + shift).det() + (matrix - shift).det()) / 2
+    return torch.atleast_1d(torch.where(value == 0, mean - mean.detach(), mean))
 
 
 def signed_log_determinant(matrix: Tensor) -> tuple[Tensor, Tensor]:
