@@ -22,8 +22,8 @@ NVIDIA = [
 
 
 def mxnet(wheel):
-    # The wheel asks for numpy<2, which pip would compile on Python 3.13. There it is installed with --no-deps
-    # (see docs/install.md), so its other requirements are named here.
+    # The wheel asks for numpy<2, which pip would compile on Python 3.13 and later. There it is installed with
+    # --no-deps (see docs/install.md), so its other requirements are named here.
     return [
         f"{wheel}==1.9.1; python_version < '3.13'",
         "graphviz>=0.8.1,<0.9; python_version >= '3.13'",
