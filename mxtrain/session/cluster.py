@@ -31,7 +31,7 @@ class Transport(Protocol):
     size: int
 
     def sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
-        """The sum over workers of a flat array."""
+        """The sum over workers of a flat array of float32 or float64."""
 
 
 class ParameterServer:
@@ -44,19 +44,30 @@ class ParameterServer:
                 "On one machine, start the script with `mxtrain launch -n 2 script.py`."
             )
         self._store = mx.kv.create("dist_sync")
-        self._keys: dict[tuple[int, type], int] = {}
+        self._keys: dict[int, int] = {}  # By the array's size
         self.rank: int = self._store.rank
         self.size: int = self._store.num_workers
 
     def sum(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
-        kind = values.size, values.dtype
-        if kind not in self._keys:
-            self._keys[kind] = len(self._keys)
-            self._store.init(self._keys[kind], mx.nd.zeros_like(values))
+        if values.dtype == np.float64:
+            return self._sum_doubles(values)
+        if values.size not in self._keys:
+            self._keys[values.size] = len(self._keys)
+            self._store.init(self._keys[values.size], mx.nd.zeros_like(values))
         total = mx.nd.empty(values.shape, values.context, values.dtype)
-        self._store.pushpull(self._keys[kind], values, out=total)
+        self._store.pushpull(self._keys[values.size], values, out=total)
         total.wait_to_read()
         return total
+
+    def _sum_doubles(self, values: mx.nd.NDArray) -> mx.nd.NDArray:
+        """MXNet's server may round float64 to float32, as its multi-precision flag is never initialized.
+
+        So each worker sends its values' bits in a row of its own, 16 to a float32, and adds up the rows itself.
+        """
+        rows = np.zeros((self.size, 4 * values.size), np.float32)
+        rows[self.rank] = values.asnumpy().view(np.uint16)
+        bits = self.sum(mx.nd.array(rows.ravel(), mx.cpu())).asnumpy().astype(np.uint16)
+        return mx.nd.array(bits.view(np.float64).reshape(self.size, -1).sum(axis=0), values.context, np.float64)
 
 
 class Cluster:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtrain.errors import ContextError
-from mxtrain.runtime import contexts, cuda
+from mxtrain.runtime import contexts, cuda, gpus
 from mxtrain.runtime.contexts import reduces_on_device, resolve_context
 
 
@@ -32,7 +32,7 @@ def test_a_negative_index_is_refused():
 def test_an_absent_gpu_is_an_error_that_says_why(spec):
     with pytest.raises(ContextError, match="gpu:99 can't be used: .*(driver|out of range)") as caught:
         resolve_context(spec)
-    assert ("CPU-only build" in str(caught.value)) != contexts.is_cuda_build()
+    assert "mxtrain doctor" in str(caught.value)
 
 
 def test_auto_gives_a_context_that_runs():
@@ -43,6 +43,7 @@ def test_a_card_that_looks_right_but_fails_its_trial_is_not_used(monkeypatch, ca
     if mx.context.num_gpus():
         pytest.skip("needs a machine on which MXNet's GPU kernels fail")
     monkeypatch.setattr(contexts, "is_cuda_build", lambda: True)
+    monkeypatch.setattr(gpus, "on_torch", lambda: False)
     monkeypatch.setattr(cuda, "driver", lambda: cuda.Driver((cuda.Card("A100", (8, 0)),)))
     assert contexts._automatic.__wrapped__() == "cpu"
     assert "passes over gpu:0" in caplog.text

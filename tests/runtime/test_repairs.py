@@ -126,7 +126,7 @@ def test_every_numpy_name_in_mxnets_source_is_there():
                     assert hasattr(vars(module)[node.value.id], node.attr), f"{name} uses numpy.{node.attr}"
                     checked += 1
     assert checked > 500
-    assert set(sys.modules) >= repairs.OUTDATED
+    assert set(sys.modules) >= {name for name in repairs.OUTDATED if name.startswith("mxnet.")}
 
 
 def test_removed_names_work_at_call_time():

@@ -173,6 +173,7 @@ session = mt.Session(t.two_valid_heads(), {"x": (4, 1)}, optimizer=mt.SGD(1), kv
 for edges in ([0, 1, 4], [0, 4, 4]):
     start, stop = edges[session.cluster.rank :][:2]
     session.step([array[start:stop] for array in (t.X, *t.LABELS)] if stop > start else None)
+assert session.cluster.sum_numbers([2**40 + 1, 0.1]) == [2**41 + 2, 0.2]
 mt.save_params(session, f"worker{session.cluster.rank}.npz")
 """
 

@@ -34,7 +34,7 @@ EXPRESSIONS = [
         "np.stack(np.nonzero(i))",
         "x[1, 2]",
         "np.take(x, i[1], 1)",
-        "np.array(np.shares_memory(x, x[1]))",
+        "np.array(np.shares_memory(x, x[1]), bool)",
         "x[:, ::-2]",
         "x[i % 3]",
         "np.concatenate([x, y], None)",
