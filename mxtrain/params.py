@@ -229,6 +229,9 @@ def copy_params(
 
     Both may be a mapping, executor, Module, Block or Session, and a LoadReport is returned. If `target` is
     a context, the result is a new mapping on that context.
+
+    In an executor that `bind` did not make, every argument counts as a parameter, except for `data`, names that end in
+    "label", and what the other side knows to be an input.
     """
     if isinstance(target, str | mx.Context):
         context = resolve_context(target)

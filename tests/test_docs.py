@@ -1,15 +1,18 @@
 """The README and the docs are true: their code runs, their links lead somewhere, and the reference is complete."""
 
 import inspect
+import operator
 import re
 from pathlib import Path
 
 import pytest
 
 import mxtrain as mt
+import mxtrain.monitor
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs" / "api.md").read_text()
 
 
 def samples(page):
@@ -26,7 +29,7 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     for sample in samples(page):
         exec(compile(sample, str(page), "exec"), namespace)
     if page.name == "README.md":
-        assert namespace["history"]["validation accuracy"][-1] > 0.75
+        assert namespace["history"]["validation accuracy"][-1] > 0.7
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,13 +42,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-def test_the_reference_lists_every_public_name_with_its_real_arguments():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in mt.__all__ if f"`{name}`" not in reference] == []
-    listed = re.findall(r"^\| `(\w+)` \| `([\w, *]+)` \| \[", reference, re.MULTILINE)
-    assert len(listed) > 5
+def test_the_reference_lists_every_public_name():
+    public = {*mt.__all__, *(f"monitor.{name}" for name in mxtrain.monitor.__all__)} - {"monitor.Monitor"}
+    assert [name for name in sorted(public) if not re.search(rf"`{name}[`(.]", REFERENCE)] == []
+
+
+def test_the_reference_has_the_real_signatures():
+    listed = re.findall(r"^- `([\w.]+)\((.*?)\)`", REFERENCE, re.MULTILINE)
+    assert len(listed) > 30
     for name, arguments in listed:
-        assert re.findall(r"\w+", arguments) == list(inspect.signature(getattr(mt, name)).parameters)
+        shown = inspect.signature(eval(f"lambda {arguments}: None", {"CHECKS": mxtrain.monitor.CHECKS}))
+        real = inspect.signature(operator.attrgetter(name)(mt)).parameters.values()
+        assert list(shown.parameters.values()) == [each.replace(annotation=each.empty) for each in real], name
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -33,7 +33,10 @@ class Dataset:
 
     @classmethod
     def from_arrays(cls, /, *arrays: ArrayLike, **named: ArrayLike) -> Dataset:
-        """The rows of arrays, as tuples or, if the arrays are named, as dicts. NumPy arrays are not copied."""
+        """The rows of arrays, as tuples or, if the arrays are named, as dicts. NumPy arrays are not copied.
+
+        pandas objects are read by position, and a missing number becomes NaN. A frame's columns must be numeric.
+        """
         if bool(arrays) == bool(named):
             raise InputError("from_arrays needs at least one array, and either all of them named or none.")
         found = {key: _rows(key, value) for key, value in fields(named or arrays).items()}
@@ -115,6 +118,8 @@ class Dataset:
         """Replace each item by `fn(item)`, or with a seed by `fn(item, rng)`.
 
         `rng` is a NumPy Generator that depends on the seed, the epoch and the item's index alone.
+
+        `fn` gets copies of the arrays, so it may work in place. Before `batch`, it runs only on a worker's own rows.
         """
         arguments = ("item",) if seed is None else ("item", "rng")
         try:
@@ -163,6 +168,9 @@ class Dataset:
         `max_frames` limits rows times padded length, and padded lengths are rounded up to a `multiple`. `pad` is one
         value, or one for each field; None leaves a field unpadded. With a `seed`, or after `shuffle`, each epoch is
         reshuffled. Unless `lengths` gives them, every item is computed once, now, to measure it.
+
+        Give `max_frames`, or `max_items` to limit the rows, or both. If a random `map` changes lengths, `lengths` must
+        hold each item's greatest.
         """
         if max_frames is None and max_items is None:
             raise InputError("batch_by_length needs a limit: max_frames, max_items or both.")

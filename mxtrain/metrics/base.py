@@ -22,6 +22,9 @@ class Metric(mx.metric.EvalMetric):
 
     `label` and `output` choose among several, by name or index. Positions whose label is `ignore_label`, or is
     masked, don't count.
+
+    Subclasses are made again by `mx.metric.create(**metric.get_config())` once they are registered with
+    `mx.metric.register`. Ours are registered as "mxtrain.Accuracy" and so on. A metric that has seen nothing is NaN.
     """
 
     default_name = ""

@@ -142,7 +142,10 @@ class Accuracy(TopKAccuracy):
 
 
 class CrossEntropy(_Classification):
-    """The mean negative log-probability of the labels, in nats. A non-finite prediction makes it NaN."""
+    """The mean negative log-probability of the labels, in nats. A non-finite prediction makes it NaN.
+
+    A probability counts as at least 1e-12. Without `from_logits`, predictions must add up to 1 within 0.02.
+    """
 
     default_name = "cross-entropy"
     higher_is_better = False

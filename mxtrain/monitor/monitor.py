@@ -101,7 +101,18 @@ class Monitor:
         self._installed = self._started = self._warned = False
 
     def install(self, target: Watched | Sequence[Watched]) -> Monitor:
-        """Watch an executor, a Module, a Gluon block or a Session, or a list of them, besides those watched so far."""
+        """Watch an executor, a Module, a Gluon block or a Session, or a list of them, besides those watched so far.
+
+        No target is kept alive. A Session's step is an update, so accumulated batches share a number. A block's
+        arguments are `data`, or `data0` and so on, and a child's result is `NAME_fwd_output`; install on `[block,
+        loss]` to see the loss too. To put two Monitors on one BucketingModule, use this method. Executors on different
+        contexts count as slices of one batch. An executor that has been sampled stays without operator bulking, since
+        MXNet can't remove a callback.
+
+        Labels, ids and outputs have no gradient record. Nor has an executor's inner tensor with eight or more readers
+        or with a node whose name is not unique, nor one inside a SymbolBlock. Below a CustomOp or SVMOutput head,
+        gradients keep that head's scale. `monitor_all` leaves out the inputs of a corrected layer.
+        """
         targets: list[Watched] = list(target) if isinstance(target, list | tuple) else [target]
         for item in targets:
             if isinstance(item, mx.mod.BaseModule) and not item.binded:

@@ -31,6 +31,17 @@ class Updater:
     """Applies an optimizer, mxtrain's or MXNet's, to mappings of weights and gradients.
 
     `lr_mult` and `wd_mult` map names to factors on the rate and the decay. By default biases and betas don't decay.
+
+    A stock optimizer's own multiplier (`set_lr_mult`) comes first, then these, then the Parameter's or the variable's.
+    Its `rescale_grad` counts once passed or assigned, even as 1; give it before making a Session. A pickle doesn't say
+    whether 1.0 was given, so that is refused until it is set to None or to the integer 1.
+
+    MXNet's quirks are kept, since recipes rely on them. NAG's decay departs from its paper. Nadam's schedule advances
+    for each parameter. LARS exempts biases, gammas and betas only for a Symbol, or with `param_idx2name`. LBSGD's
+    "lars" takes the norm before rescaling, so give it `rescale_grad=1 / batch_size`. DCASGD fails with a momentum.
+
+    With a sparse gradient, `nesterov=True` and RMSProp update every row, and a float16 weight costs a pass over all of
+    it. Small parameters are updated together, which changes a step of Adam or AdamW by up to 5e-5 of its length.
     """
 
     def __init__(

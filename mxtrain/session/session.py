@@ -46,6 +46,18 @@ class Session(SessionBase):
     that and it can't be verified. `states` maps inputs to the tensors, or outputs' indices, that feed them next.
     With the `backend` "auto", PyTorch computes on a GPU that MXNet can't use, for the `precision` "bfloat16", and
     with `compile`, which hands each pass to `torch.compile`.
+
+    An input's dtype is its Spec's, the graph's, or float32. A whole number that the conversion would change, such as an
+    id above 2^24 in float32, is refused. An `mx.init` object as `default_initializer` keeps MXNet's rule that biases
+    and betas are 0 and gammas 1. A variable with an unregistered custom initializer, or a `gluon.Constant` in a loaded
+    graph, needs its value in `params` or `initializers`.
+
+    If the batch size changes, rows keep their states by position, and further rows start at zero. A state's batch axis
+    is one as long as the example's rows: axis 1 of three, as in an RNN, or else the first. A nested state, such as an
+    LSTM's `[h, c]`, takes that many outputs in a row.
+
+    Each context keeps up to 32 executors for different shapes, and fewer if their inputs and RNN workspaces take over
+    about 256 MiB. A head inside another loss gives its own gradient, and its value counts only as part of that loss.
     """
 
     def __init__(
@@ -185,7 +197,16 @@ class Session(SessionBase):
     def predict(
         self, batch: BatchLike | Iterable[BatchLike], *, fetch: Names = (), progress: bool = False
     ) -> Predictions:
-        """The outputs for a batch, or for all rows of a source, as NumPy arrays. `.fetched` has those of `fetch`."""
+        """The outputs for a batch, or for all rows of a source, as NumPy arrays. `.fetched` has those of `fetch`.
+
+        A source is an iterator, a DataLoader, a batched Dataset, a generator, or a list of tuples, mappings or
+        DataBatches. A list of bare arrays is one batch; `iter(arrays)` makes it a source. A source's states start at
+        zero. An output that needs a label is empty unless the batch has it.
+
+        Outputs are joined along their batch axis, as a masked array if they differ in another size. One with no batch
+        axis is returned once if all batches agree, and is otherwise stacked. One with two raises ShapeError. If the
+        shapes don't show the batch axis, one batch is predicted again with another number of rows.
+        """
         if self._reader.is_source(batch):
             return predict_all(batch, functools.partial(self._predict, as_names(fetch), {"predict": {}}), progress)
         return self._predict(as_names(fetch), self._carried, batch)[1]
@@ -204,6 +225,10 @@ class Session(SessionBase):
         `training_outputs` all metrics do. Batches that lack the training targets have no loss, and the other metrics
         get `predict`'s outputs. In a distributed job every worker calls this, and all get the joint result. With
         `local`, one scores alone.
+
+        BatchNorm and Dropout are always in inference mode. A block's training branch that draws random numbers or
+        updates a state is not used, unless its outputs differ in number or shape from the other branch's. `fit`
+        validates with `training_outputs`.
         """
         flat, cluster = scoring.flatten(metrics), Cluster() if local else self.cluster
         score = functools.partial(self._score, flat, training_outputs, cluster.size, {"evaluate": {}, "predict": {}})

@@ -52,6 +52,15 @@ class Checkpoints:
     It saves a Session, a `(block, trainer)` pair, or a mapping of names to those, as one.
     `best` names a score, such as "accuracy"; the checkpoint with the best one stays too. Models with different
     `name`s can share the folder. As a context manager, it keeps other runs out for the length of the block.
+
+    A block's parameters are matched by their place in it, so its automatic names may differ. A different `frozen=` in
+    the code overrides the saved one. A Session that is already at the newest checkpoint keeps what has been changed in
+    it. A metric that the checkpoint lacks scores NaN in the resumed epoch. A `save` over a run that was not restored is
+    refused.
+
+    A pair also gets back each context's running statistics, gradients gathered by `grad_req="add"`, and its learning
+    rate and scheduler. `(block, None)` has no Trainer, and a Trainer on parameter servers needs
+    `update_on_kvstore=False`. A mapping is `due` when any of its models is, and is named by the sum of their counts.
     """
 
     def __init__(

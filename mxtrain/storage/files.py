@@ -44,6 +44,9 @@ def save_params(params: object, path: StrPath) -> None:
 
     The extension picks the format: `.params`, `.npz`, `.h5`, `.hdf5` or `.safetensors`. A `.params` file gets the keys
     that MXNet's own loader for such a source expects.
+
+    Stock MXNet reads only `.params` files of the mode that it is in, classic or NumPy, so they are written for the
+    present one. The other formats hold plain names, and in HDF5 a "/" makes a group. Sparse arrays are written dense.
     """
     path = as_path(path)
     write_arrays(path, named_arrays(params, tagged=path.suffix.lower() == ".params"))
@@ -53,6 +56,13 @@ def load_params(path: StrPath) -> dict[str, mx.nd.NDArray]:
     """Load a parameter file or a checkpoint onto the CPU, with dtypes kept and `arg:` and `aux:` taken off the keys.
 
     In NumPy mode the arrays are `mx.np`'s.
+
+    The bytes, not the name, tell the format. Given one model's folder of checkpoints, it takes the newest whole one.
+    float16, float32, float64, int8, uint8, int32, int64 and bool are kept, bfloat16 becomes float32, and other types
+    and pickles are refused. Outside NumPy mode a scalar gets the shape (1,).
+
+    A file from `save_parameters` also loads into the Symbol that its block exported, if the layers can be told apart by
+    their shapes and their order in a Sequential. Otherwise load it into the block.
     """
     path = as_path(path)
     params = {}

@@ -72,6 +72,12 @@ def check_gradients(
     """Compare the gradients of the parameters `names`, or of all, with finite differences of the loss on `batch`.
 
     It takes about six steps for each parameter, and leaves the Session as it was.
+
+    Fresh parameters often sit on a ReLU's kink, so the check is made about 1% away. Each moves along its gradient and
+    in two random directions, under one Dropout mask. It is "wrong" if moves of two lengths show the same difference. It
+    is "unchecked", and the verdict INCONCLUSIVE, for a head whose loss is unknown, a saturated head, float16, or too
+    much rounding. The report is true only if it `passed`; its `rows` have `name`, `status`, `analytic`, `numeric`,
+    `error` and `note`.
     """
     check_number("tolerance", tolerance, positive=True, below=1)
     rng, params, trainable = np.random.default_rng(whole("seed", seed, 0)), session.params, session.trainable

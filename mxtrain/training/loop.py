@@ -55,6 +55,13 @@ def fit(
     `data` and `validation` are batches from a Dataset, a DataIter, a DataLoader or any iterable. The loss is always
     scored. With `checkpoints`, the run resumes from the newest one, and `epochs` includes those done before.
     `batch_end_callback` and `epoch_end_callback` are those of `Module.fit`.
+
+    Module's callbacks count epochs and batches from 0, and their `locals` hold `session` and `event`. A callback that
+    resets `eval_metric` doesn't affect the epoch's scores. `epoch_end_callback` runs after validation, with copies of
+    the parameters, and its symbol is None for an untraced block. An `mx.mon.Monitor` gives its settings to one of ours.
+
+    A generator serves for one epoch only. A callback that is a context manager is entered. If one stops the run in mid-
+    epoch, the History gets the part that was done, and a resumed run goes on from there.
     """
     _check_arguments(session, [data] if validation is None else [data, validation], checkpoints)
     epochs = whole("epochs", epochs, 0)

@@ -60,7 +60,10 @@ class DumpWeights(_Numbered):
 
 
 class Profile(_Numbered):
-    """Write the backend's profile of every `every`th update to `profile-000000123.json`, which Chromium opens."""
+    """Write the backend's profile of every `every`th update to `profile-000000123.json`, which Chromium opens.
+
+    With `MXNET_EXEC_BULK_EXEC_TRAIN=0`, MXNet times each operator. In a job, only the first worker writes.
+    """
 
     def __init__(self, folder: StrPath, every: int = 100) -> None:
         super().__init__(folder, every, "profile", ".json")

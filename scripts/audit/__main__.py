@@ -1,4 +1,11 @@
-"""Check MXNet's operators, as mxtrain runs them, against NumPy formulas and their finite differences."""
+"""Check MXNet's operators, as mxtrain runs them, against NumPy formulas and their finite differences.
+
+The cases cover the operators behind Gluon's layers and losses, those of common vision and language models, and random
+chains of layers. Each runs in prediction and training, in float32 and float64, with and without `optimize`, and with
+each subset of its variables frozen (beyond four: each one, and all but one). It also runs on views, on inputs with many
+readers, between convolutions, and again after a pass on other values. Any fault is printed, and the exit code is 1.
+oneDNN has other kernels for AVX2 than for AVX-512, and DNNL_MAX_CPU_ISA=AVX2 selects the former.
+"""
 
 from __future__ import annotations
 

@@ -23,6 +23,9 @@ def register_torch_operator(name: str) -> Callable[[_Function], _Function]:
 
     It takes the node's inputs by position and returns a tensor or a tuple of them. Its keyword-only parameters get
     the node's options of the same names, except that `training` and `device` get those of the pass.
+
+    Auxiliary states come last, and autograd gives the gradient. A registration replaces any other of that name, for
+    Sessions and modules made after it. `export_torch` copies the function's source, with what it uses.
     """
     if not isinstance(name, str):
         raise InputError(f'Name the operator, as in @register_torch_operator("Correlation"); got {name!r}.')

@@ -59,6 +59,11 @@ def export_onnx(
     `dynamic` names further axes that may have any size, as in `{"data": {2: "height", 3: "width"}}`. `outputs` names
     the tensors or layers at which to cut the graph. With `verify`, a model whose results in onnxruntime differ from
     MXNet's is refused. It is True for made-up inputs, a real batch, or False.
+
+    Axes of one name have one size. An axis that can be neither doubled nor halved is refused, as after a flatten and a
+    dense layer, in unrolled cells, or in an LSTM with a projection or a clipped cell. A carried state is an ordinary
+    input. `box_nms` and `MultiBoxDetection` keep MXNet's rows, with -1 in those without a detection. Equal values keep
+    their order in `argsort` and `topk`.
     """
     path = as_path(path)
     require("onnx", f"Writing {path}")

@@ -39,6 +39,8 @@ def to_torch(
     The module is what `export_torch` would write. It has a copy of the parameters and no loss head, and is on the CPU,
     in evaluation mode. `outputs` names the tensors or layers at which to cut the graph. With `optimizer`, the result
     is the module and the Session's SGD, Adam or AdamW as an optimizer of torch.optim.
+
+    After moving the module to a GPU, move that state too, with `optimizer.load_state_dict(optimizer.state_dict())`.
     """
     require("torch", "to_torch")
     from mxtrain.exporters.torch.conversion import convert
@@ -76,6 +78,10 @@ def export_torch(
     A folder gets model.py and model.pt; NAME.py gets NAME.pt beside it. Further files hold MXNet's name for each key,
     the state of an SGD, Adam or AdamW, and any large constants. With `verify`, source whose results differ from
     MXNet's is refused. It is True for made-up inputs, a real batch, or False.
+
+    A bucketed net is its first bucket, and a Python loop is unrolled. Inputs that only the training branch reads are
+    optional. If only that branch can't be converted, the module raises NotImplementedError in training mode. PyTorch
+    compiles its RNN layers only without `fullgraph=True`.
     """
     path = as_path(path)
     torch = require("torch", f"Writing {path}")
