@@ -10,9 +10,10 @@ import numpy as np
 from mxtrain.errors import InputError, listed, unknown_name
 from mxtrain.exporters.sizes import shapes_of
 from mxtrain.exporters.tracing import trace_prediction
-from mxtrain.graph.heads import LABELLED, MAKE_LOSS, SOFTMAX, class_axis
-from mxtrain.graph.kinds import BATCH_NORMS, zero_rnn_states
+from mxtrain.graph import traits
+from mxtrain.graph.heads import class_axis
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, variable_names
+from mxtrain.graph.rnn import zero_rnn_states
 from mxtrain.graph.shapes import tensor_shapes
 from mxtrain.keys import Names
 from mxtrain.runtime.private import DTYPES
@@ -29,7 +30,7 @@ def require_session(caller: str, session: object) -> None:
 def _remove_head(node: Node, is_matrix: bool) -> None:
     """Turn a head into what it computes when it isn't training."""
     data = node.inputs[0]
-    if node.op not in SOFTMAX:
+    if node.op not in traits.SOFTMAX_HEAD:
         plain = op("sigmoid" if node.op == "LogisticRegressionOutput" else "_copy", data)
     elif is_matrix or node.option("multi_output") or node.option("preserve_shape"):
         plain = op("softmax", data, axis=class_axis(node))
@@ -81,8 +82,8 @@ def _ending_at(session: Session, whole: Graph, names: Names) -> Graph:
 def prediction_graph(session: Session, names: Names | None = None, whole: Graph | None = None) -> Graph:
     """The tensors in `names`, or else those outputs of a session's net that need no label, with the heads gone."""
     graph = cut(session, names, whole)
-    heads = [node for node in graph.nodes() if node.op in LABELLED | MAKE_LOSS]
-    scores = Graph([node.inputs[0] for node in heads if node.op in SOFTMAX])
+    heads = [node for node in graph.nodes() if node.op in traits.HEAD]
+    scores = Graph([node.inputs[0] for node in heads if node.op in traits.SOFTMAX_HEAD])
     shapes = tensor_shapes(scores, shapes_of(session.inputs | session.params)) if scores.outputs else {}
     for node in heads:
         _remove_head(node, is_matrix=len(shapes.get(node.inputs[0], ())) == 2)
@@ -111,7 +112,7 @@ def mark_relus_that_absorb_nan(graph: Graph, params: Mapping[str, np.ndarray]) -
     """
     spoilt: set[Node] = set()
     for node in graph.nodes():
-        variance = params.get(node.inputs[-1].node.name) if node.op in BATCH_NORMS else None
+        variance = params.get(node.inputs[-1].node.name) if node.op in traits.BATCH_NORM else None
         if (variance is not None and variance.min() < 0) or any(tensor.node in spoilt for tensor in node.inputs):
             if node.op == "_contrib_BatchNormWithReLU" or node.option("act_type") == "relu":
                 node.options[ABSORBS_NAN] = "True"

@@ -15,7 +15,7 @@ import numpy as np
 
 from mxtrain.errors import InputError, ShapeError, is_whole, unknown_name
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, upstream
-from mxtrain.graph.shapes import Shape, Spec, batch_size, tensor_shapes
+from mxtrain.graph.shapes import Shape, Spec, batch_size, has_open_shape, tensor_shapes
 
 Dim: TypeAlias = tuple[int, ...]  # The length of an axis in each trial, the first of which is the example
 Shapes: TypeAlias = dict[str, Shape]
@@ -80,15 +80,6 @@ def named_axes(dynamic: Dynamic | None, specs: Mapping[str, Spec], used: Collect
 def is_numpy(graph: Graph) -> bool:
     """Whether the graph has operators of NumPy mode, in which a tensor may have no axes."""
     return any(node.op.startswith("_np") and node.op != "_np_cumsum" for node in graph.nodes())
-
-
-def has_open_shape(node: Node) -> bool:
-    """Whether the node makes a tensor from nothing, and leaves sizes for MXNet to infer, as RNN states do."""
-    if node.is_variable or node.inputs or node.op in ("_eye", "_linspace"):
-        return False
-    if node.op == "_arange":
-        return bool(node.option("infer_range")) and node.option("stop") is None
-    return not node.op.startswith("_np") and min(node.entries("shape"), default=0) < 1
 
 
 @attrs.define

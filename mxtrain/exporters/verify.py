@@ -15,14 +15,15 @@ from mxtrain.arrays import agree
 from mxtrain.backends.mxnet.binding import corrected_executor
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.exporters.deploy import prediction_graph
-from mxtrain.exporters.sizes import Shapes, Sizes, has_open_shape, is_numpy, shapes_of
+from mxtrain.exporters.sizes import Shapes, Sizes, is_numpy, shapes_of
 from mxtrain.exporters.tracing import NoGraphError, Trace, setup_of
+from mxtrain.graph import traits
 from mxtrain.graph.calls import arguments, flattened
 from mxtrain.graph.heads import origin
-from mxtrain.graph.indices import index_rules
+from mxtrain.graph.indices import index_checks
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream, variable, variable_names
-from mxtrain.graph.shapes import Shape, Spec, batch_size, shapes_at, tensor_shapes
+from mxtrain.graph.shapes import Shape, Spec, batch_size, has_open_shape, shapes_at, tensor_shapes
 from mxtrain.runtime import eager, gluon
 from mxtrain.runtime.modes import seeded
 from mxtrain.runtime.reachable import PythonState
@@ -34,29 +35,6 @@ Predict = Callable[[Arrays], list[np.ndarray]]
 _TOLERANCE = 1e-3  # Of an output's largest value
 _MOST_INPUT_VALUES = 2**28  # In one made-up input: 1 GiB of float32
 _ADVICE = "Pass verify=False (--no-verify) to write it regardless, or use export()."
-_SORTING = ("topk", "argsort")  # MXNet leaves the order of equal values open in these.
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal", "less", "less_equal", "mod")
-_ROUNDINGS = ("round", "rint", "floor", "ceil", "fix", "trunc", "sign", "argmax", "argmin")
-# The least change in the input of these can change their output by any amount.
-_CHOOSING = frozenset(
-    {"_contrib_box_nms", "_contrib_MultiBoxDetection", "ROIPooling", "argmax_channel", *_SORTING}
-    | {form.format(name) for name in _ROUNDINGS for form in ("{}", "_npi_{}", "_contrib_{}_ste")}
-    | {
-        form.format(name)
-        for name in _COMPARISONS
-        for form in ("_{}", "broadcast_{}", "_{}_scalar", "_npi_{}", "_npi_{}_scalar")
-    }
-)
-# These magnify the rounding error of large inputs, such as the scores of a detector that is not trained yet.
-_MAGNIFYING = ("softmax", "sigmoid", "exp", "_contrib_box_decode")
-# By operator, the position of an input that must not be negative: an index, a length, or an argument of a root.
-_UNSIGNED = {
-    **dict.fromkeys(["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "_power_scalar", "_power"], 0),
-    **dict.fromkeys(["broadcast_power", "arcsin", "arccos", "arctanh", "Embedding", "_sample_multinomial"], 0),
-    **dict.fromkeys(["take", "batch_take", "pick", "gather_nd", "scatter_nd", "ROIPooling", "_contrib_ROIAlign"], 1),
-}
-# The sign of their input says nothing about the sign of their output.
-_SIGN_FREE = ("FullyConnected", "Convolution", "Deconvolution", "RNN", "square", "abs", "exp", "relu", "Activation")
 
 
 def read_request(verify: object) -> tuple[bool, object]:
@@ -66,11 +44,11 @@ def read_request(verify: object) -> tuple[bool, object]:
 
 def _index_ranges(graph: Graph, shapes: Mapping[Tensor, Shape]) -> Iterator[tuple[str, int, int]]:
     """The variables that are taken as indices or lengths, each with a least and a greatest value."""
-    for rule in index_rules(graph, shapes, variable_names(graph.outputs)):
-        yield rule.name, rule.least, rule.most
+    for check in index_checks(graph, shapes, variable_names(graph.outputs)):
+        yield check.name, check.least, check.most
     for node in graph.nodes():
         if node.option("use_sequence_length") and (source := origin(node.inputs[-1])).is_variable:
-            yield source.name, 1, shapes[node.inputs[0]][node.option("axis", 0)]
+            yield source.name, 1, shapes[node.inputs[0]][node.option("axis") or 0]
 
 
 def require_checkable(specs: Mapping[str, Spec]) -> None:
@@ -89,9 +67,10 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
     ranges = list(_index_ranges(graph, inferred))
     masking = [node for node in graph.nodes() if node.option("use_sequence_length") or node.option("use_length")]
     lengths = variable_names(node.inputs[-1] for node in masking)
-    positive = [node.inputs[_UNSIGNED[node.op]] for node in graph.nodes() if node.op in _UNSIGNED]
+    positive = [node.inputs[0] for node in graph.nodes() if node.op in traits.NONNEGATIVE]
+    positive += [node.inputs[1] for node in graph.nodes() if node.op in traits.NONNEGATIVE_SECOND]
     positive += [tensor for node in graph.nodes() if node.op.startswith("_sample") for tensor in node.inputs]
-    unsigned = {node.name for node in upstream(positive, stop=_SIGN_FREE) if node.is_variable}
+    unsigned = {node.name for node in upstream(positive, stop=traits.SIGN_FREE) if node.is_variable}
 
     random, batch = np.random.default_rng(rows), {}
     for name, shape in shapes.items():
@@ -251,7 +230,7 @@ class Verifier:
 
     @property
     def chooses(self) -> bool:
-        return any(node.op in _CHOOSING or always_random(node) for node in self.graph.nodes())
+        return any(node.op in traits.DISCONTINUOUS or always_random(node) for node in self.graph.nodes())
 
     def verify(self, predict: Predict, sizes: Sizes, real_batch: object) -> None:
         drawn = [node for node in self.graph.nodes() if always_random(node)]
@@ -294,7 +273,7 @@ class Verifier:
         Otherwise a rounding error could tip the choice between two near scores, and no two draws would be equal.
         """
         nodes = self.graph.nodes()
-        choosers = [node for node in nodes if node.op in _CHOOSING or node.op in _MAGNIFYING]
+        choosers = [node for node in nodes if node.op in traits.DISCONTINUOUS or node.op in traits.MAGNIFYING]
         samplers = [node for node in nodes if always_random(node)]
         draws = [tensor for tensor in self.graph.tensors() if tensor.node in samplers]
         sources = list(dict.fromkeys(tensor for node in choosers for tensor in node.inputs))
@@ -306,7 +285,7 @@ class Verifier:
             tensor: variable(f"{PREFIX}given{index}") for index, tensor in enumerate(dict.fromkeys(sources + draws))
         }
         values = dict(zip(given, _on_mxnet(Graph(list(given)), batch | self.params)))
-        for tensor in [node.inputs[0] for node in choosers if node.op in _SORTING]:
+        for tensor in [node.inputs[0] for node in choosers if node.op in traits.UNSTABLE_SORT]:
             values[tensor] = _without_ties(values[tensor])
         inputs = batch | {given[tensor].node.name: array for tensor, array in values.items()}
         wiring = {node: [given[t] if t in draws or node in choosers else t for t in node.inputs] for node in nodes}

@@ -9,13 +9,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 import mxnet as mx
 
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor
 
 Entry = tuple[str, int, int]  # In the backward graph: a node's name, which node of that name, and which output
 
-_PASS_ON = {"elemwise_add", "add_n", "_grad_add"}  # They hand their gradient on, and have no backward node.
-_CONSTANT = {"BlockGrad", "zeros_like", "ones_like", "shape_array", "size_array"}
-_LAYERS = {"FullyConnected", "Convolution", "Deconvolution", "BatchNorm", "RNN"}
 _PARAMETER = re.compile(r"(weight|bias|gamma|beta|alpha|parameters)$")
 _DATA = re.compile(r"(data|label|input|target|mask|^x|^y)s?\d*$")
 
@@ -43,12 +41,7 @@ class Origin:
 
 def _takes_labels(node: Node, slot: int) -> bool:
     """Whether an input holds labels or ids, whose gradient means nothing and may be garbage."""
-    labelled = node.op.endswith("Output") or node.op in ("pick", "take", "softmax_cross_entropy", "CTCLoss")
-    return slot >= 1 if labelled else slot == 0 and node.op in ("Embedding", "one_hot", "where")
-
-
-def _operator(node: Node) -> str:
-    return node.options.get("act_type", "leaky") if node.op in ("Activation", "LeakyReLU") else node.op
+    return node.op in (traits.INDEX_LATER if slot else traits.INDEX_FIRST)
 
 
 class Anatomy:
@@ -80,14 +73,14 @@ class Anatomy:
     def _origin(self, name: str, node: Node) -> Origin:
         if node.is_variable:
             return Origin(name, "input", name)
-        return Origin(name, "activation", node.name, _operator(node), tuple(map(self.name, node.inputs)))
+        return Origin(name, "activation", node.name, node.function, tuple(map(self.name, node.inputs)))
 
     def gradient(self, origin: Origin) -> Origin:
         tensor = self.tensors.get(origin.name)
         if not tensor or not self.readers[tensor]:
             return origin.gradient()
         readers = list(dict.fromkeys(node for node, _ in self.readers[tensor]))
-        op = "gradient of " + " and ".join(f"{_operator(node)} ({node.name})" for node in readers)
+        op = "gradient of " + " and ".join(f"{node.function} ({node.name})" for node in readers)
         inputs = [f"{self.name(Tensor(node))}_backward" for node in readers]
         return origin.gradient(op, inputs + [self.name(t) for node in readers for t in node.inputs])
 
@@ -96,8 +89,8 @@ class Anatomy:
         if _PARAMETER.search(name):
             return True
         readers = self.readers[self.tensors[name]]
-        if any(node.op in _LAYERS for node, _ in readers):
-            return all(slot > 0 for node, slot in readers if node.op in _LAYERS)
+        if any(node.op in traits.WEIGHTED for node, _ in readers):
+            return all(slot > 0 for node, slot in readers if node.op in traits.WEIGHTED)
         return has_gradient and bool(readers) and not _DATA.search(name)
 
     def gradient_entries(self, listing: str) -> dict[Entry, list[str]]:
@@ -113,11 +106,11 @@ class Anatomy:
         def parts(tensor: Tensor) -> Iterator[Entry | None]:
             for node, slot in self.readers[tensor]:
                 entry = f"{node.name}_backward", 0, slot - (node.op == "where")
-                if node.op in _PASS_ON:
+                if node.op in traits.HANDS_GRADIENT_ON:
                     yield found.get(Tensor(node))
                 elif node.name not in repeated and (entry[0], entry[2]) in backward.used:
                     yield entry
-                elif node.op not in _CONSTANT:
+                elif node.op != "BlockGrad" and node.op not in traits.SHAPE_ONLY:
                     yield None
 
         outputs = defaultdict(list)

@@ -8,38 +8,44 @@ from collections.abc import Mapping
 import attrs
 
 from mxtrain.errors import ShapeError
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream
 from mxtrain.graph.shapes import Shape
 
-SOFTMAX = frozenset({"SoftmaxOutput", "Softmax"})
-REGRESSION = frozenset({"LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput"})
-MAKE_LOSS = frozenset({"MakeLoss", "make_loss"})
-LABELLED = SOFTMAX | REGRESSION | {"SVMOutput"}  # The output is a prediction, whatever the label is.
-_BLOCKING = frozenset({"BlockGrad", "stop_gradient"})
-_REARRANGING = _BLOCKING | {"Reshape", "Flatten", "squeeze", "expand_dims", "transpose", "SwapAxis", "Cast", "_copy"}
 _TINY = 1e-37  # Keeps log(0) finite.
 
 
 def find_heads(outputs: list[Tensor]) -> list[Node]:
     """The nodes at which a gradient starts. A CustomOp is one if it is an output."""
     ends = {tensor.node for tensor in outputs}
-    nodes = upstream(outputs, stop=_BLOCKING)
-    return [node for node in nodes if node.op in LABELLED | MAKE_LOSS or (node.op == "Custom" and node in ends)]
+    nodes = upstream(outputs, stop=["BlockGrad"])
+    return [node for node in nodes if node.op in traits.HEAD or (node.op == "Custom" and node in ends)]
 
 
 def origin(tensor: Tensor) -> Node:
     """The node that made a tensor's values, before they were reshaped, transposed or cast."""
-    while tensor.node.op in _REARRANGING:
+    while tensor.node.op in traits.REARRANGING:
         tensor = tensor.node.inputs[0]
     return tensor.node
 
 
 def rearranged_like(tensor: Tensor, source: Tensor) -> Tensor:
     """Put `source` through the steps that lead from its origin to `tensor`."""
-    if tensor.node.op not in _REARRANGING:
+    if tensor.node.op not in traits.REARRANGING:
         return source
     inner = rearranged_like(tensor.node.inputs[0], source)
     return inner if tensor.node.op == "Cast" else Tensor(attrs.evolve(tensor.node, name="", inputs=[inner]))
+
+
+def grad_scale(head: Node) -> float:
+    """CustomOps and SVMOutput have no such option."""
+    scale = head.option("grad_scale")
+    return 1.0 if scale is None else scale
+
+
+def is_normalised(node: Node) -> bool:
+    """Whether the node is a head that divides its gradient by its rows or by its valid positions."""
+    return node.op in traits.HEAD and node.option("normalization") in ("batch", "valid")
 
 
 def class_axis(head: Node) -> int:
@@ -47,7 +53,7 @@ def class_axis(head: Node) -> int:
 
 
 def ignored_label(head: Node) -> float | None:
-    return head.option("ignore_label", -1) if head.op in SOFTMAX and head.option("use_ignore") else None
+    return head.option("ignore_label") if head.op in traits.SOFTMAX_HEAD and head.option("use_ignore") else None
 
 
 def as_rows(head: Node, shape: Shape) -> tuple[int, int, int]:
@@ -60,7 +66,7 @@ def as_rows(head: Node, shape: Shape) -> tuple[int, int, int]:
 def check_softmax_axes(graph: Graph, shapes: Mapping[Tensor, Shape]) -> None:
     """Told nothing, SoftmaxOutput uses the last axis in one kernel and all axes but the first in another."""
     for node in graph.nodes():
-        if node.op in SOFTMAX and not (node.option("multi_output") or node.option("preserve_shape")):
+        if node.op in traits.SOFTMAX_HEAD and not (node.option("multi_output") or node.option("preserve_shape")):
             shape = shapes[node.inputs[0]]
             if math.prod(shape[1:-1]) > 1:
                 raise ShapeError(
@@ -94,7 +100,7 @@ class HeadLoss:
 def counted_probabilities(head: Node) -> Tensor:
     """For a label of probabilities: 0 at the positions where every class has `ignore_label`, and 1 elsewhere."""
     label = op("BlockGrad", head.inputs[1])
-    counted = op("_not_equal_scalar", label, scalar=head.option("ignore_label", -1))
+    counted = op("_not_equal_scalar", label, scalar=head.option("ignore_label"))
     return op("BlockGrad", op("broadcast_like", op("max", counted, axis=class_axis(head), keepdims=True), label))
 
 
@@ -107,9 +113,9 @@ def _softmax_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
     rows, classes, positions = as_rows(head, shape)
     label = op("Reshape", label, shape=(rows, positions))
     losses = _log(op("pick", op("Reshape", predicted, shape=(rows, classes, positions)), label, axis=1))
-    valid = op("Cast", op("_not_equal_scalar", label, scalar=head.option("ignore_label", -1)), dtype="float32")
+    valid = op("Cast", op("_not_equal_scalar", label, scalar=head.option("ignore_label")), dtype="float32")
     value = op("sum", op("elemwise_mul", losses, valid) if head.option("use_ignore") else losses)
-    normalization = head.option("normalization", "null")
+    normalization = head.option("normalization")
     if normalization == "valid":
         return HeadLoss(value, -1.0, op("sum", valid), True)
     return HeadLoss(value, -1 / positions / (rows if normalization == "batch" else 1), None, normalization == "batch")
@@ -128,17 +134,17 @@ def regression_losses(head: Node, shape: Shape) -> Tensor:
 
 
 def head_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
-    if head.op in SOFTMAX:
+    if head.op in traits.SOFTMAX_HEAD:
         return _softmax_loss(head, shapes)
-    if head.op not in REGRESSION | MAKE_LOSS:
+    if head.op not in traits.REGRESSION_HEAD | traits.MAKE_LOSS:
         return HeadLoss(None)
     shape = shapes[head.inputs[0]]
-    if head.op in REGRESSION:
+    if head.op in traits.REGRESSION_HEAD:
         return HeadLoss(total(regression_losses(head, shape)), shape[0] / math.prod(shape))
     losses = op("BlockGrad", Tensor(head))
-    normalization = head.option("normalization", "null")
+    normalization = head.option("normalization")
     if normalization == "valid":
-        count = total(op("_greater_scalar", losses, scalar=head.option("valid_thresh", 0)))
+        count = total(op("_greater_scalar", losses, scalar=head.option("valid_thresh")))
         return HeadLoss(total(losses), 1.0, count, True)
     if normalization == "batch":
         return HeadLoss(total(losses), 1 / math.prod(shape[:-1] or shape), None, True)
@@ -148,5 +154,5 @@ def head_loss(head: Node, shapes: Mapping[Tensor, Shape]) -> HeadLoss:
 def label_names(graph: Graph) -> list[str]:
     """The variables that end in "label", or that a head takes as its label."""
     nodes = graph.nodes()
-    taken = {origin(node.inputs[1]) for node in nodes if node.op in LABELLED}
+    taken = {origin(node.inputs[1]) for node in nodes if node.op in traits.LABELLED_HEAD}
     return [node.name for node in nodes if node.is_variable and (node.name.endswith("label") or node in taken)]

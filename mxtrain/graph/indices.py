@@ -13,19 +13,14 @@ import numpy as np
 
 from mxtrain.arrays import Array, to_numpy
 from mxtrain.errors import InputError
-from mxtrain.graph import heads, kinds
+from mxtrain.graph import heads, kinds, traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream, variable_names
 from mxtrain.graph.shapes import Shape
 
-# The operators that take labels, ids or lengths
-INDEXED = heads.SOFTMAX | {"Embedding", "SVMOutput", "softmax_cross_entropy", "pick", "CTCLoss", "RNN"}
-INDEXED |= {"SequenceLast", "SequenceReverse"}
-_WEIGHTING = frozenset({"broadcast_mul", "elemwise_mul", "where"})
-_SELECTING = frozenset({"SequenceMask", "slice", "slice_axis", "take", "gather_nd", "topk", "dot", "batch_dot"})
-_KEEPING_ORDER = frozenset(
-    {"negative", "_mul_scalar", "_div_scalar", "_plus_scalar", "log", "Reshape", "Flatten", "squeeze", "expand_dims"}
-    | {"Cast", "mean", "sum"}  # Over axes of length 1
-)
+_WEIGHTING = traits.MULTIPLY | {"where"}
+# On a loss for each position, these keep each value in its place. A total does so over axes of length 1.
+_KEEPING_ORDER = traits.RESHAPING | traits.TOTAL | traits.NEGATE | traits.SHIFT | {"Cast", "log"}
+_KEEPING_ORDER |= traits.TIMES_SCALAR | traits.OVER_SCALAR
 Readers: TypeAlias = Mapping[Tensor, list[Node | None]]
 
 
@@ -181,7 +176,7 @@ def batch_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collectio
 def probability_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[ProbabilityCheck]:
     checks = []
     for head in graph.nodes():
-        if head.op in heads.SOFTMAX and shapes.get(head.inputs[0], ()) == shapes.get(head.inputs[1]):
+        if head.op in traits.SOFTMAX_HEAD and shapes.get(head.inputs[0], ()) == shapes.get(head.inputs[1]):
             label = heads.origin(head.inputs[1])
             if label.is_variable and label.name in inputs:
                 axis = heads.class_axis(head) if label is head.inputs[1].node else None
@@ -227,7 +222,9 @@ def _demands(
 ) -> Iterator[tuple[IndexCheck, Tensor, Tensor | None]]:
     """Each check, the tensor that it is about, and the weight that says at which positions it holds."""
     for node in graph.nodes():
-        if node.op not in INDEXED or (node.op != "Embedding" and not all(tensor in shapes for tensor in node.inputs)):
+        if node.op not in traits.CHECKED or (
+            node.op != "Embedding" and not all(tensor in shapes for tensor in node.inputs)
+        ):
             continue
         for slot, least, most, padding in _ranges(node, [shapes.get(tensor, ()) for tensor in node.inputs]):
             index, source = node.inputs[slot], heads.origin(node.inputs[slot])
@@ -244,9 +241,7 @@ def _demands(
 def _follows_from(tensor: Tensor, inputs: Collection[str]) -> bool:
     """Whether the host can compute a tensor from dense `inputs`, and get what the pass gets."""
     return all(
-        node.name in inputs and node.options.get("__storage_type__", "0") == "0"
-        if node.is_variable
-        else not kinds.is_random(node)
+        node.name in inputs and kinds.storage_type(node) == "default" if node.is_variable else not kinds.is_random(node)
         for node in upstream([tensor])
     )
 
@@ -261,7 +256,7 @@ def _masks(pick: Node, graph: Graph, inputs: Collection[str]) -> list[Node]:
         if len(others) < len(node.inputs):
             after.add(node)
             weighs = node.op in _WEIGHTING and any(t.node in labelled or _follows_from(t, inputs) for t in node.inputs)
-            if weighs or node.op in _SELECTING:
+            if weighs or node.op in traits.SELECTING or node.op in traits.MAY_OMIT:
                 found.append(node)
     return found
 
@@ -290,12 +285,12 @@ def _ranges(node: Node, shapes: list[Shape]) -> Iterator[tuple[int, int, int, fl
     """For each input of the node that is an index: its position, its least and greatest value, and its padding."""
     if node.op == "Embedding":
         yield 0, 0, node.option("input_dim") - 1, -1
-    elif node.op in heads.SOFTMAX and shapes[0] != shapes[1]:
+    elif node.op in traits.SOFTMAX_HEAD and shapes[0] != shapes[1]:
         yield 1, 0, heads.as_rows(node, shapes[0])[1] - 1, heads.ignored_label(node)
     elif node.op in ("SVMOutput", "softmax_cross_entropy"):
         yield 1, 0, shapes[0][-1] - 1, None
     elif node.op == "pick" and "mode" not in node.options:  # With a mode, the user has said what such an index means.
-        yield 1, 0, shapes[0][node.option("axis", -1)] - 1, None
+        yield 1, 0, shapes[0][node.option("axis")] - 1, None
     elif node.op == "CTCLoss":
         yield 1, 0, shapes[0][-1] - 1, -1
         if node.option("use_data_lengths"):
@@ -305,7 +300,4 @@ def _ranges(node: Node, shapes: list[Shape]) -> Iterator[tuple[int, int, int, fl
     elif node.op == "RNN" and node.option("use_sequence_length"):
         yield len(shapes) - 1, 1, shapes[0][0], None
     elif node.op in ("SequenceLast", "SequenceReverse") and node.option("use_sequence_length"):
-        yield 1, int(node.op == "SequenceLast"), shapes[0][node.option("axis", 0)], None
-
-
-index_rules = index_checks
+        yield 1, int(node.op == "SequenceLast"), shapes[0][node.option("axis")], None

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 from numpy.typing import DTypeLike
 
-from mxtrain.graph import heads, masking
+from mxtrain.graph import heads, masking, traits
 from mxtrain.graph.heads import HeadLoss
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, upstream
 from mxtrain.graph.reduction import GIVEN, Count, Term, Totals
@@ -54,10 +54,10 @@ class Losses:
         for head in found:  # A CustomOp that computes a Gluon loss may ignore the gradient from above.
             if _averages(head) and heads.origin(head.inputs[0]).op == "Custom":
                 self.gradient_scale = self.scaling.of_loss(self.shapes[head.inputs[0]][0])
-        outer = [head.inputs[0] for head in found if head.op in heads.MAKE_LOSS]
+        outer = [head.inputs[0] for head in found if head.op in traits.MAKE_LOSS]
         inner = set(upstream(outer, stop=["BlockGrad"]))
         if not gluon:  # A head with a label that is an output of a Symbol is a loss in its own right.
-            inner -= {head for head in map(heads.origin, outputs) if head.op in heads.LABELLED}
+            inner -= {head for head in map(heads.origin, outputs) if head.op in traits.LABELLED_HEAD}
         totals = Totals(self.graph, self.shapes, self.inputs)
         forms = [self._form(head, totals) for head in found]
         lengths = {head: self.shapes[head.inputs[0]][0] for head in found if head.inputs}
@@ -76,12 +76,12 @@ class Losses:
             elif self.scaling.rescaled and head in gluon and not (loss.normalised or masked):
                 rows = lengths[head]  # What "batch" normalization would have divided the reported loss by
             term = attrs.evolve(term, reported=head not in inner, normalised=loss.normalised and not undivided)
-            self._add(term, loss, head.option("grad_scale", 1.0) / rows, count)
+            self._add(term, loss, heads.grad_scale(head) / rows, count)
             if not self.scaling.includes(len(self.terms) - 1):
                 silence(head)
             elif loss.value is not None:
                 factor = self.scaling.of_loss(lengths[head] if undivided else rows) / self.gradient_scale
-                _set_scale(head, head.option("grad_scale", 1.0) * factor)
+                _set_scale(head, heads.grad_scale(head) * factor)
                 _block_label(head)
 
     def add_given(self, pairs: Sequence[tuple[Tensor, Tensor]], dtype: str) -> None:
@@ -95,7 +95,7 @@ class Losses:
     def _form(self, head: Node, totals: Totals) -> tuple[Term, tuple[Tensor, float] | None]:
         """What the graph tells of a head and, if it divides by a count of its own making, that count and its least."""
         term, sources, own_count = Term(head.name), head.inputs, None
-        if head.op in heads.MAKE_LOSS and head.option("normalization") != "valid":
+        if head.op in traits.MAKE_LOSS and head.option("normalization") != "valid":
             shape = self.shapes[head.inputs[0]]
             term = Term(head.name, per_row=math.prod(shape) > 1 and (shape[0] % self.rows == 0 or not _averages(head)))
             if quotient := totals.quotient(head.inputs[0]):
@@ -142,5 +142,5 @@ def silence(head: Node) -> None:
 
 def _block_label(head: Node) -> None:
     """Some heads leave their label's gradient unwritten, which matters where a label is computed from parameters."""
-    if head.op in heads.LABELLED and not heads.origin(head.inputs[1]).is_variable:
+    if head.op in traits.LABELLED_HEAD and not heads.origin(head.inputs[1]).is_variable:
         head.inputs[1] = op("BlockGrad", head.inputs[1])

@@ -6,12 +6,10 @@ import math
 from collections.abc import Collection, Mapping
 
 from mxtrain.errors import InputError
-from mxtrain.graph import heads
+from mxtrain.graph import heads, traits
 from mxtrain.graph.heads import HeadLoss, total
 from mxtrain.graph.nodes import PREFIX, Node, Tensor, op, upstream, variable
 from mxtrain.graph.shapes import Shape
-
-_HANDLES_PADDING = frozenset({"CTCLoss", "SequenceMask"})
 
 
 def mask_name(label: str) -> str:
@@ -26,20 +24,20 @@ def _mask(label: Node, shapes: Mapping[Tensor, Shape]) -> Tensor:
 def masked_loss(head: Node, shapes: Mapping[Tensor, Shape], dtype: str, masked: Collection[str], rows: int) -> HeadLoss:
     """Change `head` to act as though the masked positions were not there, and return its loss."""
     labels = [node for node in upstream(head.inputs) if node.is_variable and node.name in masked]
-    if head.op in heads.SOFTMAX | heads.REGRESSION:
+    if head.op in traits.SOFTMAX_HEAD | traits.REGRESSION_HEAD:
         label = heads.origin(head.inputs[1])
         if label in labels:
             mask = heads.rearranged_like(head.inputs[1], _mask(label, shapes))
             return (
                 _softmax(head, shapes, mask)
-                if head.op in heads.SOFTMAX
+                if head.op in traits.SOFTMAX_HEAD
                 else _regression(head, shapes, dtype, mask, rows)
             )
-    elif head.op in heads.MAKE_LOSS:
+    elif head.op in traits.MAKE_LOSS:
         for label in labels:
             if aligned := _aligned_mask(head, label, shapes):
                 return _make_loss(head, shapes, dtype, aligned)
-    if labels and not any(node.op in _HANDLES_PADDING for node in upstream(head.inputs)):
+    if labels and not any(node.op in traits.HANDLES_PADDING for node in upstream(head.inputs)):
         raise InputError(
             f"{labels[0].name} is masked, but its positions can't be matched to the loss {head.name!r}. Give that head "
             "one loss for each position, batch axis first, or mask it in the graph with SequenceMask and the lengths. "
@@ -62,7 +60,7 @@ def _softmax(head: Node, shapes: Mapping[Tensor, Shape], mask: Tensor) -> HeadLo
     label = head.inputs[1]
     if shapes[label] == shapes[head.inputs[0]]:
         raise InputError(f"Layer {head.name!r} can't leave out masked probabilities. Give it class indices as labels.")
-    head.inputs[1] = _keep(mask, label, head.option("ignore_label", -1) if head.option("use_ignore") else -1)
+    head.inputs[1] = _keep(mask, label, head.option("ignore_label") if head.option("use_ignore") else -1)
     if not head.option("use_ignore"):
         head.options |= {"use_ignore": "True", "ignore_label": "-1"}
     if head.option("multi_output") or head.option("normalization") == "batch":  # These would divide by the padding.
@@ -90,9 +88,7 @@ def _regression(head: Node, shapes: Mapping[Tensor, Shape], dtype: str, mask: Te
 def _aligned_mask(head: Node, label: Node, shapes: Mapping[Tensor, Shape]) -> Tensor | None:
     """The label's mask in the shape of the head's losses, if their positions are plainly the same."""
     shape, label_shape = shapes[head.inputs[0]], shapes[Tensor(label)]
-    if any(
-        node.op in ("transpose", "SwapAxis") and heads.origin(Tensor(node)) is label for node in upstream(head.inputs)
-    ):
+    if any(node.op in traits.TRANSPOSING and heads.origin(Tensor(node)) is label for node in upstream(head.inputs)):
         return None
     mask = _mask(label, shapes)
     if math.prod(shape) == math.prod(label_shape) and shape[0] in (label_shape[0], math.prod(label_shape[:2])):

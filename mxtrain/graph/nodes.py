@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +10,11 @@ from typing import Any, NamedTuple
 import attrs
 import mxnet as mx
 
+from mxtrain.graph import traits
+from mxtrain.graph.options import value_of
+
 PREFIX = "mxtrain_"  # Starts the name of every node that is not the user's.
+_VERSION = {"attrs": {"mxnet_version": ["int", 10901]}}  # Without it, MXNet would upgrade the graph as an old one.
 
 
 @attrs.define(eq=False, repr=False)
@@ -21,28 +23,38 @@ class Node:
 
     op: str
     name: str
-    options: dict[str, str] = attrs.field(factory=dict)
+    options: dict[str, str] = attrs.field(factory=dict)  # As text, and only those that are stated
     inputs: list[Tensor] = attrs.field(factory=list)
-    subgraphs: list[object] = attrs.field(factory=list)
+    subgraphs: list[dict[str, Any]] = attrs.field(factory=list)
 
     @property
     def is_variable(self) -> bool:
         return self.op == "null"
 
     def option(self, key: str, default: Any = None) -> Any:
-        """An option as a Python value. MXNet keeps them all as text."""
-        text = self.options.get(key, "None")
-        try:
-            plain = re.sub(r"(?<=\d)L\b", "", text)  # Python 2 wrote some sizes as 3L.
-            value = ast.literal_eval({"true": "True", "false": "False"}.get(text, plain))
-        except (ValueError, SyntaxError):
-            return text
+        """An option as a value of its type, or else MXNet's default. It is None if the operator has no such option."""
+        value = value_of(self.op, key, self.options.get(key))
         return default if value is None else value
 
     def entries(self, key: str) -> tuple[Any, ...]:
-        """An option that has a value for each of several axes. MXNet also takes 3 for (3,)."""
-        value = self.option(key, ())
-        return tuple(value) if isinstance(value, tuple | list) else (value,)
+        """An option as a tuple, for one such as `axis`, which is None, a number or a tuple by the operator."""
+        value = self.option(key)
+        return () if value is None else value if isinstance(value, tuple) else (value,)
+
+    @property
+    def function(self) -> str:
+        """The operator or, for an activation, its type."""
+        return self.option("act_type") if self.op in traits.ACTIVATION else self.op
+
+    def bodies(self) -> list[mx.sym.Symbol]:
+        """The graphs inside a loop or a condition."""
+        return [mx.sym.load_json(json.dumps(body | _VERSION)) for body in self.subgraphs]
+
+    def alone(self) -> mx.sym.Symbol:
+        """The node with all its outputs, on the variables input0, input1 and so on."""
+        inputs = [variable(f"input{index}") for index in range(len(self.inputs))]
+        internals = Graph([Tensor(attrs.evolve(self, inputs=inputs))]).symbol().get_internals()
+        return mx.sym.Group(list(internals)[len(inputs) :], type(internals))
 
 
 class Tensor(NamedTuple):
@@ -89,8 +101,8 @@ def variable_options(symbol: mx.sym.Symbol) -> dict[str, dict[str, str]]:
 
 def _respell_target_shape(reshape: Node) -> None:
     """MXNet logs a line each time that it infers a shape from this old option, in which 0 means what is now -1."""
-    target = reshape.option("target_shape", ())
-    if not isinstance(target, tuple | list) or not target or reshape.option("shape"):
+    target = reshape.option("target_shape")
+    if not target or reshape.option("shape"):
         return
     sizes = [size or -1 for size in target]
     if reshape.option("keep_highest"):
@@ -181,10 +193,9 @@ class Graph:
             extra = {"subgraphs": node.subgraphs} if node.subgraphs else {}
             return {"op": node.op, "name": name, "attrs": node.options, "inputs": links(node.inputs), **extra}
 
-        description = {
+        description: dict[str, object] = {
             "nodes": [entry(node) for node in nodes],
             "arg_nodes": [position[node] for node in nodes if node.is_variable],
             "heads": links(self.outputs),
-            "attrs": {"mxnet_version": ["int", 10901]},
         }
-        return mx.sym.load_json(json.dumps(description, ensure_ascii=False))
+        return mx.sym.load_json(json.dumps(description | _VERSION, ensure_ascii=False))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mxtrain.errors import InputError, ShapeError, listed, unknown_name
-from mxtrain.graph import heads, kinds
+from mxtrain.graph import heads, kinds, rnn, traits
 from mxtrain.graph.indices import Check, batch_checks
 from mxtrain.graph.losses import Losses, silence
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable, variable_names
@@ -135,7 +135,7 @@ def build(
     given = dict(request.shapes)
     known = {**param_shapes, **given}
     graph, named = Graph.parse_with_names(symbol) if request.fetch else (Graph.parse(symbol), {})
-    kinds.zero_rnn_states(graph, known)
+    rnn.zero_rnn_states(graph, known)
     absent = [name for name in variable_names(graph.outputs) if name not in known and name not in labels]
     if absent:
         raise InputError(
@@ -148,8 +148,8 @@ def build(
     # As under a Trainer, a Gluon loss is all that is differentiated, and a CustomOp below it is no head.
     ends = graph.outputs[visible:] or graph.outputs
     found = [head for head in heads.find_heads(ends) if head.op != "Custom" or Tensor(head) not in steered.values()]
-    found = [head for head in found if head.option("grad_scale", 1)]  # With a scale of 0 it is just an output.
-    idle = [node for node in graph.nodes() if node.op in heads.LABELLED | heads.MAKE_LOSS and node not in found]
+    found = [head for head in found if heads.grad_scale(head)]  # With a scale of 0 it is just an output.
+    idle = [node for node in graph.nodes() if node.op in traits.HEAD and node not in found]
     missing = {name for name in labels if name not in given}
     for index, head in enumerate(found + idle if missing else []):
         _free_from_labels(head, missing, index)
@@ -183,7 +183,7 @@ def build(
     objective.checks = batch_checks(objective.graph, shapes, given)
     sources = {}
     if request.mode != "predict":
-        sources = {head: heads.origin(head.inputs[1]).name for head in found + idle if head.op in heads.LABELLED}
+        sources = {head: heads.origin(head.inputs[1]).name for head in found + idle if head.op in traits.LABELLED_HEAD}
         rowwise = request.example.places(given, request.rows) if request.example else given
         losses = Losses(objective.graph, shapes, rowwise, request.rows, request.scaling, request.trial)
         losses.add_heads(found, gluon_heads, graph.outputs[:visible], request.masked, dtypes)
@@ -205,7 +205,7 @@ def build(
 def _with_gradient(
     index: int, output: Tensor, shapes: Mapping[Tensor, Shape], given: Mapping[str, Shape]
 ) -> tuple[Tensor, Tensor]:
-    if (head := heads.origin(output)).op in heads.LABELLED | heads.MAKE_LOSS:
+    if (head := heads.origin(output)).op in traits.HEAD:
         raise InputError(
             f"Output {index} comes from the head {head.name!r}, which defines its own gradient. Give None for it in "
             "out_grads."
@@ -231,7 +231,7 @@ def _ready_for_trial(objective: Objective, found: list[Node]) -> None:
 
 def _free_from_labels(head: Node, missing: Collection[str], index: int) -> None:
     """A head needs a label input even in prediction, which doesn't read it. Give it a variable of zeros."""
-    if head.op not in heads.MAKE_LOSS:
+    if head.op not in traits.MAKE_LOSS:
         for position, tensor in enumerate(head.inputs[1:], 1):
             if any(name in missing for name in variable_names([tensor])) and (
                 head.op != "Custom" or tensor.node.is_variable
@@ -266,8 +266,8 @@ def _add_targets(
             others.append(Target(index))
             continue
         label = sources[head] if sources[head] in labels else None
-        if head.op in heads.SOFTMAX and not head.inputs[1].node.is_variable:
+        if head.op in traits.SOFTMAX_HEAD and not head.inputs[1].node.is_variable:
             objective.emit("label", index, head.inputs[1])  # As the head sees it: reshaped, transposed or computed
-        axis = heads.class_axis(head) if head.op in heads.SOFTMAX else None
+        axis = heads.class_axis(head) if head.op in traits.SOFTMAX_HEAD else None
         objective.outline.targets.append(Target(index, label, axis, heads.ignored_label(head)))
-    objective.outline.targets += sorted(others, key=lambda target: outputs[target.output].node.op in heads.MAKE_LOSS)
+    objective.outline.targets += sorted(others, key=lambda target: outputs[target.output].node.op in traits.MAKE_LOSS)

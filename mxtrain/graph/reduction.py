@@ -14,26 +14,17 @@ import attrs
 import numpy as np
 
 from mxtrain.arrays import agree
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, upstream
 from mxtrain.graph.rules import Facts, Setting
 from mxtrain.graph.shapes import Shape
 
 Reduction: TypeAlias = Literal["sum", "mean"]
 
-_UNCHANGED = frozenset(
-    {"Reshape", "Flatten", "squeeze", "expand_dims", "transpose", "Cast", "_copy", "_copyto", "BlockGrad"}
-    | {"MakeLoss", "make_loss", "sum", "mean", "_np_sum", "_npi_mean", "_np_reshape", "_np_squeeze", "_np_copy"}
-)  # Of a single number
-_SCALING = _UNCHANGED | {"negative", "_mul_scalar", "_div_scalar"}
-_ADDING = frozenset({"elemwise_add", "elemwise_sub", "broadcast_add", "broadcast_sub", "add_n"})
-_ADDING |= {"_npi_add", "_npi_subtract"}
-_LINEAR = _SCALING | _ADDING | {"_plus_scalar", "_minus_scalar", "_rminus_scalar", "Concat", "stack"}
-_LINEAR |= {"_npi_negative", "_npi_multiply_scalar", "_npi_true_divide_scalar", "_npi_add_scalar"}
-_LINEAR |= {"_npi_subtract_scalar", "_npi_rsubtract_scalar"}
-_MULTIPLYING = frozenset({"elemwise_mul", "broadcast_mul", "_npi_multiply"})
-_DIVIDING = frozenset({"elemwise_div", "broadcast_div", "_npi_true_divide"})
-_SHAPE_ONLY = frozenset({"shape_array", "size_array", "zeros_like", "ones_like"})
-_EXTREMES = frozenset({"max", "min", "_np_max", "_np_min"})
+# What these do to a single number
+_UNCHANGED = traits.REARRANGING | traits.MAKE_LOSS | traits.TOTAL
+_SCALING = _UNCHANGED | traits.NEGATE | traits.TIMES_SCALAR | traits.OVER_SCALAR
+_LINEAR = _SCALING | traits.ADD | traits.SUBTRACT | traits.SHIFT | traits.JOINING
 
 
 @attrs.frozen
@@ -98,7 +89,9 @@ class Totals:
         self._graph, self._shapes, self._inputs = graph, shapes, inputs
         self._from_batch: set[Node] = set()
         for node in graph.nodes():
-            follows = node.op not in _SHAPE_ONLY and any(tensor.node in self._from_batch for tensor in node.inputs)
+            follows = node.op not in traits.SHAPE_ONLY and any(
+                tensor.node in self._from_batch for tensor in node.inputs
+            )
             if follows or (node.is_variable and node.name in inputs):
                 self._from_batch.add(node)
 
@@ -112,7 +105,7 @@ class Totals:
         """For a mean that is written as `total / count`: the division, the count, and the least divisor."""
         while loss in self and loss.node.op in _SCALING:
             loss = loss.node.inputs[0]
-        if loss not in self or loss.node.op not in _DIVIDING or loss.node.inputs[1] not in self:
+        if loss not in self or loss.node.op not in traits.DIVIDE or loss.node.inputs[1] not in self:
             return None
         count = loss.node.inputs[1]
         if self._has_gradient(count):
@@ -141,10 +134,10 @@ class Totals:
     def _is_obstacle(self, node: Node) -> bool:
         totals = [tensor for tensor in node.inputs if tensor in self]
         if not totals:
-            return node.op in _EXTREMES and Tensor(node) in self
-        if node.op in _MULTIPLYING | _DIVIDING:
+            return node.op in traits.EXTREME and Tensor(node) in self
+        if node.op in traits.MULTIPLY | traits.DIVIDE:
             varying = [tensor for tensor in node.inputs if tensor.node in self._from_batch]
-            return len(varying) > 1 or (node.op in _DIVIDING and node.inputs[1] in self)
+            return len(varying) > 1 or (node.op in traits.DIVIDE and node.inputs[1] in self)
         squares = node.op.endswith("square") or (node.op.endswith("power_scalar") and node.option("scalar") == 2)
         return node.op not in _LINEAR and not (squares and totals[0].node.op.endswith("norm"))
 

@@ -15,14 +15,9 @@ import attrs
 import mxnet as mx
 
 from mxtrain.errors import ShapeError
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, op
 from mxtrain.graph.shapes import Shape, changed_axes, node_shapes, tensor_shapes
-
-_RESHAPING = frozenset({"Reshape", "reshape_like", "Flatten", "expand_dims", "squeeze"})
-_SELECTING = frozenset({"slice", "slice_axis", "take", "gather_nd"})
-_APPENDING = frozenset({"Concat", "tile"})  # They put whole batches one after another.
-# These make several entries of each row, and keep them side by side.
-_MULTIPLYING = ("repeat", "_contrib_MultiProposal", "_contrib_interleaved_matmul")
 
 Shapes = Sequence[Shape | None]
 Axes = tuple[tuple[str, int], ...]
@@ -168,7 +163,7 @@ class _Walk:
             return
         elif not any(map(self._follows_batch, node.inputs)):
             self._visit_constant(node, outputs)
-        elif node.op in _RESHAPING and self._follows_batch(node.inputs[0]):
+        elif node.op in traits.RESHAPING and self._follows_batch(node.inputs[0]):
             self._visit_reshape(node)
         else:
             self._visit_layer(node, outputs)
@@ -211,9 +206,8 @@ class _Walk:
             if place is None:
                 raise self._mixed(node)
             shape = place.resized(full, self._full_rows, self._rows)
-            self.changed |= (
-                node.op != "squeeze"
-            )  # A squeeze drops a single row's axis by design, so that alone is no change.
+            # A squeeze drops a single row's axis by design, so that alone is no change.
+            self.changed |= not node.op.endswith("squeeze")
             node.op, node.inputs, node.options = "Reshape", [source], {"shape": str(shape)}
         self._shapes[tensor] = shape
 
@@ -237,7 +231,7 @@ class _Walk:
         if None in shapes or (spreads and (node.op != "broadcast_like" or self._follows_batch(node.inputs[0]))):
             self.changed = True
             shapes = self._resize_broadcast(node) if node.op == "broadcast_to" else self._cut_constants(node, outputs)
-        if node.op in _SELECTING and shapes == full and self._follows_batch(node.inputs[0]):
+        if node.op in traits.SELECTING and shapes == full and self._follows_batch(node.inputs[0]):
             self.selecting = node
         for tensor, shape in zip(outputs, shapes, strict=True):
             self._shapes[tensor] = shape
@@ -258,10 +252,10 @@ class _Walk:
             return None
         if full[axis] == self._full_rows:
             return Place(axis)
-        if node.op.startswith(_MULTIPLYING):
+        if node.op in traits.REPEATS_ROWS:
             runs = {run * full[axis] // length for length, run in sources}
         else:
-            runs = {run for length, run in sources if length == full[axis] or node.op in _APPENDING}
+            runs = {run for length, run in sources if length == full[axis] or node.op in traits.REPEATS_BATCH}
         return Place(axis, runs.pop()) if len(runs) == 1 else None
 
     def _resize_broadcast(self, node: Node) -> Shapes:

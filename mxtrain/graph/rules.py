@@ -12,28 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mxtrain.errors import ShapeError
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
 
-CONVOLUTIONS = ("Convolution", "Deconvolution")
-RELUS = frozenset({"relu", "_npx_relu"})
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal", "less", "less_equal")
-_STEPS = ("argmax", "argmin", "argsort", "sign", "ceil", "floor", "rint", "trunc", "fix")
-# The operators through which no gradient passes
-NO_GRADIENT = frozenset(
-    {"BlockGrad", "zeros_like", "ones_like", "_npi_full_like", "shape_array", "size_array", "one_hot", "round"}
-    | {prefix + name for name in _STEPS for prefix in ("", "_npi_")}
-    | {form.format(name) for name in _COMPARISONS for form in ("_{}", "_{}_scalar", "broadcast_{}")}
-    | {form.format(name) for name in _COMPARISONS for form in ("_npi_{}", "_npi_{}_scalar")}
-)
-# The operators that write their output and their input's gradient in the plain layout, whichever layout they get. One
-# that may work in place, as a broadcast does, can't be among them: its output then keeps the input's layout.
-_PLAIN = frozenset(
-    {
-        *("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "transpose", "SwapAxis", "slice_axis"),
-        *("FullyConnected", "RNN", "dot", "batch_dot", "sum", "mean"),
-    }
-)
+CONVOLUTIONS = traits.CONVOLUTION
 
 
 @attrs.frozen
@@ -121,7 +104,7 @@ class Facts:
         found: set[Node] = set()
         for node in self.graph.nodes():
             is_source = node.is_variable and node.name in self.setting.differentiated
-            passes_on = node.op not in NO_GRADIENT and any(tensor.node in found for tensor in node.inputs)
+            passes_on = node.op not in traits.NO_GRADIENT and any(tensor.node in found for tensor in node.inputs)
             if is_source or passes_on:
                 found.add(node)
         return found
@@ -131,7 +114,7 @@ class Facts:
         """The nodes whose outputs, or the gradients of those, may be in a layout that a convolution has chosen."""
         sources = [tensor.node for tensor in self.graph.outputs] if self.setting.among_convolutions else []
         for node in self.graph.nodes():
-            if node.op in CONVOLUTIONS:
+            if node.op in traits.CONVOLUTION:
                 sources += [node, node.inputs[0].node]
             elif node.is_variable and self.setting.among_convolutions and node.name not in self.setting.params:
                 sources.append(node)
@@ -150,7 +133,7 @@ class Facts:
     def _layout_links(self) -> Mapping[Node, list[Node]]:
         links: dict[Node, list[Node]] = defaultdict(list)
         for node in self.operators:
-            if node.op not in _PLAIN and node.op not in CONVOLUTIONS:
+            if node.op not in traits.PLAIN_LAYOUT and node.op not in traits.CONVOLUTION:
                 for tensor in node.inputs[:1] if "Norm" in node.op else node.inputs:
                     links[node].append(tensor.node)
                     links[tensor.node].append(node)
@@ -199,7 +182,7 @@ def settle_open_shapes(facts: Facts) -> None:
         if node.is_variable:
             key, is_open = "__shape__", node.name not in facts.setting.shapes
         else:
-            key, is_open = "shape", not node.inputs and not np.all(node.option("shape", 1))
+            key, is_open = "shape", not node.inputs and 0 in node.entries("shape")
         if is_open and Tensor(node) in facts.shapes:
             node.options[key] = str(facts.shapes[Tensor(node)])
 
@@ -232,18 +215,18 @@ def _substitute(graph: Graph, rewritten: Mapping[Node, Tensor | Sequence[Tensor]
 def unsigned(tensor: Tensor) -> Tensor:
     """The tensor that this one negates, or else this one."""
     node = tensor.node
-    is_times_minus_one = node.op in ("_mul_scalar", "_npi_multiply_scalar") and node.option("scalar") == -1
-    return node.inputs[0] if is_times_minus_one or node.op in ("negative", "_npi_negative") else tensor
+    is_times_minus_one = node.op in traits.TIMES_SCALAR and node.option("scalar") == -1
+    return node.inputs[0] if is_times_minus_one or node.op in traits.NEGATE else tensor
 
 
 def is_half_of_softplus(node: Node, facts: Facts) -> bool:
     """Gluon's logistic losses compute relu(x) + softrelu(-|x|). That is smooth, but both terms have no slope at 0."""
     sources = {node.inputs[0], unsigned(node.inputs[0])}
     readers = [reader for x in sources for reader in facts.readers[x] if reader]
-    magnitudes = [reader for reader in readers if reader.op in ("abs", "_npi_absolute")]
+    magnitudes = [reader for reader in readers if reader.op in traits.ABS]
     negations = [reader for size in magnitudes for reader in facts.readers[Tensor(size)] if reader]
     return node in facts.differentiated and any(
-        reader and reader.option("act_type") == "softrelu" and unsigned(Tensor(negation)).node is not negation
+        reader and reader.function == "softrelu" and unsigned(Tensor(negation)).node is not negation
         for negation in negations
         for reader in facts.readers[Tensor(negation)]
     )

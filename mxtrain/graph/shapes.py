@@ -145,6 +145,17 @@ def _partial(tensors: list[Tensor], given: Mapping[str, Shape]) -> dict[Tensor, 
     }
 
 
+def has_open_shape(node: Node) -> bool:
+    """Whether the node makes a tensor from nothing, and leaves sizes for MXNet to infer, as RNN states do."""
+    if node.is_variable or node.inputs or node.op in ("_eye", "_linspace"):
+        return False
+    if node.op == "_arange":
+        return node.option("infer_range") and node.option("stop") is None and "shape" not in node.options
+    if node.op.startswith("_np") or mx.util.is_np_shape():
+        return -1 in node.entries("shape")
+    return min(node.entries("shape"), default=0) < 1
+
+
 def _check_window(node: Node) -> None:
     """MXNet divides by the groups and the stride while it infers shapes, and the process dies."""
     for key, least in {"num_group": 1, "stride": 1, "kernel": 1, "pad": 0}.items():

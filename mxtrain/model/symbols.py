@@ -9,8 +9,8 @@ import mxnet as mx
 from mxtrain.arrays import with_every_row
 from mxtrain.errors import InputError
 from mxtrain.graph.heads import label_names
-from mxtrain.graph.kinds import rnn_states
 from mxtrain.graph.nodes import Graph, variable_options
+from mxtrain.graph.rnn import rnn_states
 from mxtrain.graph.shapes import Inputs, Spec, as_specs
 from mxtrain.keys import Names
 from mxtrain.model.initializers import Initial, gluon_constants

@@ -11,7 +11,7 @@ import attrs
 import mxnet as mx
 
 from mxtrain.errors import InputError, listed
-from mxtrain.graph import heads
+from mxtrain.graph import heads, traits
 from mxtrain.graph.calls import Nested, call, flattened, mapped
 from mxtrain.graph.kinds import always_random
 from mxtrain.graph.nodes import Graph
@@ -58,7 +58,7 @@ class Trace:
         return mx.sym.Group([*symbol, *(self._head(*pair) for pair in enumerate(values))]), len(symbol)
 
     def _head(self, index: int, value: mx.sym.Symbol) -> mx.sym.Symbol:
-        if heads.origin(Graph.parse(value).outputs[0]).op in heads.MAKE_LOSS | heads.LABELLED:
+        if heads.origin(Graph.parse(value).outputs[0]).op in traits.HEAD:
             return value
         rows = mx.sym.reshape(value, (0, -1), name=f"loss{index}_rows")
         return mx.sym.MakeLoss(rows, normalization=self.setup.scaling.gluon_normalization, name=f"loss{index}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,13 +12,13 @@ from typing import Any
 import attrs
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, check_call
+from mxnet.base import _LIB
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray, register
 
 from mxtrain.runtime import gpus
 from mxtrain.runtime.modes import classic
-from mxtrain.runtime.private import operator_handle, operator_names
+from mxtrain.runtime.private import operator_handle
 
 # A Parameter's arrays, and a recurrent cell's counts for naming its steps
 _GLUONS_OWN = frozenset({"_data", "_grad", "_deferred_init", "_counter", "_init_counter"})
@@ -233,14 +232,9 @@ def mode_answered(training: bool | None, on_scope: Callable[[bool], None] = lamb
 @functools.cache
 def own_operator_names() -> list[str]:
     """The operators under the names that graphs have for them, and without their aliases."""
-    names = set()
-    for alias in operator_names():
-        name, count, text = ctypes.c_char_p(), ctypes.c_uint(), ctypes.c_char_p()
-        arguments = [ctypes.byref(ctypes.POINTER(ctypes.c_char_p)()) for _ in range(3)]
-        unwanted = ctypes.byref(text), ctypes.byref(count), *arguments, ctypes.byref(text), ctypes.byref(text)
-        check_call(_LIB.MXSymbolGetAtomicSymbolInfo(operator_handle(alias), ctypes.byref(name), *unwanted))
-        names.add((name.value or b"").decode())
-    return sorted(names)
+    return sorted(
+        {private.operator_name(private.operator_handle(alias).value or 0) for alias in private.operator_names()}
+    )
 
 
 @attrs.define

@@ -10,7 +10,7 @@ import inspect
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import mxnet as mx
 import numpy as np
@@ -106,25 +106,36 @@ def operator_names() -> Sequence[str]:
     return [names[index].decode() for index in range(count.value)]
 
 
+class _Description(NamedTuple):
+    name: str  # The operator's own, among its aliases
+    counter: str  # The option that counts its inputs, if it has one
+    arguments: dict[str, str]
+
+
 @functools.cache
-def _description(handle: int) -> tuple[str, str]:
-    """An operator's own name among its aliases, and the option that counts its inputs, if it has one."""
-    name, counter, texts = ctypes.c_char_p(), ctypes.c_char_p(), ctypes.POINTER(ctypes.c_char_p)
-    unused = ctypes.c_char_p(), ctypes.c_uint(), texts(), texts(), texts()
-    results = map(ctypes.byref, (name, *unused, counter, ctypes.c_char_p()))
-    check_call(_LIB.MXSymbolGetAtomicSymbolInfo(ctypes.c_void_p(handle), *results))
-    return (name.value or b"").decode(), (counter.value or b"").decode()
+def _description(handle: int) -> _Description:
+    name, counter, count = ctypes.c_char_p(), ctypes.c_char_p(), ctypes.c_uint()
+    keys, types, meanings = (ctypes.POINTER(ctypes.c_char_p)() for _ in range(3))
+    results = name, ctypes.c_char_p(), count, keys, types, meanings, counter, ctypes.c_char_p()
+    check_call(_LIB.MXSymbolGetAtomicSymbolInfo(ctypes.c_void_p(handle), *map(ctypes.byref, results)))
+    arguments = {keys[index].decode(): types[index].decode() for index in range(count.value)}
+    return _Description((name.value or b"").decode(), (counter.value or b"").decode(), arguments)
 
 
 def operator_name(handle: int) -> str:
-    return _description(handle)[0]
+    return _description(handle).name
+
+
+def argument_types(operator: str) -> dict[str, str]:
+    """MXNet's description of each input and option, such as "int, optional, default='1'"."""
+    return _description(operator_handle(operator).value or 0).arguments
 
 
 def single_operator(operator: str, options: dict[str, str], inputs: Sequence[str] = ()) -> mx.sym.Symbol:
     """One operator, named "layer", of variables with these names. MXNet makes up any that are missing."""
     kind, handle = operator_handle(operator), ctypes.c_void_p()
     options = {key: value for key, value in options.items() if not key.startswith("__")}
-    if inputs and (counter := _description(kind.value or 0)[1]):
+    if inputs and (counter := _description(kind.value or 0).counter):
         options.setdefault(counter, str(len(inputs)))
     settings = len(options), c_str_array(list(options)), c_str_array(list(options.values()))
     check_call(_LIB.MXSymbolCreateAtomicSymbol(kind, *settings, ctypes.byref(handle)))

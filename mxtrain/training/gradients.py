@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.errors import check_number, unknown_name, whole
-from mxtrain.graph import heads
+from mxtrain.graph import heads, traits
 from mxtrain.graph.nodes import Graph, upstream, variable_names
 from mxtrain.keys import Names, as_names
 from mxtrain.session.results import StepResult
@@ -155,7 +155,7 @@ def _unknown_losses(session: Session) -> dict[str, str]:
     for node in upstream(outputs):
         if node in found and node.op in ("Custom", "SVMOutput"):
             reason = f"the loss of {node.name} is not known; end the net in MakeLoss"
-        elif node.op in heads.SOFTMAX and node.option("smooth_alpha"):
+        elif node.op in traits.SOFTMAX_HEAD and node.option("smooth_alpha"):
             reason = f"the loss of {node.name} leaves out its label smoothing; check without that"
         elif node.op == "IdentityAttachKLSparseReg":
             reason = f"the penalty of {node.name} is not part of the loss"
@@ -172,9 +172,7 @@ def _rescaled(session: Session) -> bool:
 def _sums_rows(session: Session) -> bool:
     """Whether MXNet's own gradient is certainly the sum over the rows."""
     found = heads.find_heads(_graph(session).outputs)
-    return bool(found) and all(
-        head.op in heads.LABELLED and head.option("normalization", "null") == "null" for head in found
-    )
+    return bool(found) and all(head.op in traits.LABELLED_HEAD and not heads.is_normalised(head) for head in found)
 
 
 def _scale(prober: Prober, gradients: Mapping[str, np.ndarray], result: StepResult) -> float:
@@ -196,7 +194,9 @@ def _doubt(session: Session, result: StepResult) -> str:
     graph = _graph(session)
     for tensor, output in zip(graph.outputs, result.outputs, strict=False):
         logistic = tensor.node.op == "LogisticRegressionOutput"
-        if (logistic or tensor.node.op in heads.SOFTMAX) and (output.min() < 1e-36 or (logistic and output.max() == 1)):
+        if (logistic or tensor.node.op in traits.SOFTMAX_HEAD) and (
+            output.min() < 1e-36 or (logistic and output.max() == 1)
+        ):
             return f"{tensor.node.name} is saturated, which caps the loss; scale the inputs or the weights down"
     parts = len(heads.find_heads(graph.outputs)) * len(session.contexts)
     if _rescaled(session) and not _sums_rows(session) and parts > 1:

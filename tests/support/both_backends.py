@@ -6,7 +6,7 @@ import torch
 
 import mxtrain as mt
 from mxtrain.backends.torch.program import Translation
-from mxtrain.graph.heads import LABELLED, MAKE_LOSS
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph
 
 
@@ -38,7 +38,7 @@ def with_loss(case):
     shapes = case.symbol.infer_shape(**{name: values[name].shape for name in case.symbol.list_arguments()})[1]
     outputs, losses = [], [mx.sym.MakeLoss(mx.sym.var("row"))]
     for index, (output, tensor) in enumerate(zip(case.symbol, Graph.parse(case.symbol).outputs)):
-        if tensor.node.op in LABELLED | MAKE_LOSS:
+        if tensor.node.op in traits.HEAD:
             outputs.append(output)
             continue
         outputs.append(mx.sym.BlockGrad(output))

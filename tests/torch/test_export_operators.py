@@ -11,10 +11,10 @@ from mxtrain.exporters.torch.module import new_module, predictor
 from mxtrain.exporters.torch.source import Parameters, Source
 from mxtrain.exporters.torch.table import ON_HOST
 from mxtrain.exporters.tracing import Trace
-from mxtrain.graph.heads import LABELLED, MAKE_LOSS
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph
 
-WITHOUT_SOURCE = ON_HOST | LABELLED | MAKE_LOSS | {"_foreach", "_while_loop", "_cond"}
+WITHOUT_SOURCE = ON_HOST | traits.HEAD | {"_foreach", "_while_loop", "_cond"}
 FAMILIES = defaultdict(list)
 for case in all_cases():
     if not {node.op for node in Graph.parse(case.symbol).nodes()} & WITHOUT_SOURCE:

@@ -20,13 +20,14 @@ from mxtrain.backends.autograd import functions, history, operators, patches
 from mxtrain.backends.autograd.higher_order import HigherOrder
 from mxtrain.backends.autograd.history import Origin, Stock
 from mxtrain.backends.autograd.plans import Plan, Source
-from mxtrain.backends.autograd.tangents import has_rule
+from mxtrain.backends.autograd.tangents import has_derivative
 from mxtrain.backends.mxnet import corrections, executors
 from mxtrain.errors import MXTrainError
+from mxtrain.graph import traits
 from mxtrain.graph.indices import alignment_checks
 from mxtrain.graph.kinds import fixed_gammas
 from mxtrain.graph.nodes import Graph
-from mxtrain.graph.rules import CONVOLUTIONS, NO_GRADIENT, RELUS, Facts, Setting
+from mxtrain.graph.rules import Facts, Setting
 from mxtrain.runtime import private, taps
 from mxtrain.runtime.contexts import computed_by_torch
 
@@ -136,9 +137,9 @@ class Corrector:
         if origins is None and name not in corrections.SINGLE_OPERATORS:
             return stock(handle, inputs, *rest)
         keys, values, out, is_numpy, gives_list = rest
-        if name in RELUS and getattr(self._thread, "in_logistic_loss", False):
+        if name in traits.RELU and getattr(self._thread, "in_logistic_loss", False):
             return (inputs[0] + abs(inputs[0])) / 2  # Half a slope at 0. One call doesn't show that it is in a loss.
-        self._has_convolutions |= name in CONVOLUTIONS or name == "LRN"
+        self._has_convolutions |= name in traits.CONVOLUTION or name == "LRN"
 
         outputs = None
         if name in corrections.SINGLE_OPERATORS or any(item and item.record.accumulates for item in origins or ()):
@@ -155,9 +156,9 @@ class Corrector:
             result = out
         if name in _COPIES and origins and origins[0]:
             operators.record_copy(inputs[0], origins[0], result)
-        elif origins and name not in NO_GRADIENT:
+        elif origins and name not in traits.NO_GRADIENT:
             options = list(zip(keys, values))
-            is_repeatable = out is None and has_rule(name)
+            is_repeatable = out is None and has_derivative(name)
             history.add(name, options, history.sources(origins, inputs), history.listed(result), keep=not is_repeatable)
         return result
 

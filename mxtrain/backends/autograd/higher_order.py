@@ -20,7 +20,8 @@ from mxtrain.backends.autograd import history, operators, patches, tangents
 from mxtrain.backends.autograd.history import Origin, Record, Stock
 from mxtrain.backends.autograd.plans import Source
 from mxtrain.errors import InputError
-from mxtrain.graph.kinds import BATCH_NORMS, is_random
+from mxtrain.graph import traits
+from mxtrain.graph.kinds import is_random
 from mxtrain.graph.nodes import Graph, Node, Tensor, op, variable
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime.contexts import computed_by_torch
@@ -96,8 +97,8 @@ class _Replay:
 
 def _repeatable(node: Node, training: bool) -> Node:
     """A node that gives in a training pass what it gave in its own mode, and changes no state."""
-    if node.op in BATCH_NORMS:
-        uses_running = not training or bool(node.option("use_global_stats"))
+    if node.op in traits.BATCH_NORM:
+        uses_running = not training or node.option("use_global_stats")
         return attrs.evolve(node, options=node.options | {"momentum": "1", "use_global_stats": str(uses_running)})
     if node.op == "Dropout" and not training and node.option("mode") != "always":
         return op("_copy", *node.inputs).node

@@ -16,16 +16,15 @@ from mxnet.ndarray import NDArray
 from mxtrain.arrays import Array, to_numpy
 from mxtrain.backends.autograd.calling import as_node
 from mxtrain.errors import InputError, ShapeError
-from mxtrain.graph import heads, indices, kinds
+from mxtrain.graph import heads, indices, kinds, traits
 from mxtrain.graph.calls import flattened, mapped
 from mxtrain.graph.indices import IndexCheck
-from mxtrain.graph.nodes import Graph, Node, Tensor, variable
+from mxtrain.graph.nodes import Graph, Tensor, variable
 from mxtrain.graph.shapes import Shape, tensor_shapes
 from mxtrain.runtime import eager, hybridized
 from mxtrain.runtime.modes import CLASSIC, Seed, classic
 from mxtrain.runtime.places import ArrayPlace
 
-HEADS = heads.LABELLED | heads.MAKE_LOSS
 _MOST_KNOWN = 512
 
 
@@ -99,8 +98,7 @@ class Inspector:
     """Seeds the random operators, checks labels and ids, and takes `notes`. `others` are further hooks."""
 
     def __init__(self, others: Mapping[str, eager.Hook], before_write: Callable[[int], None]) -> None:
-        noted = HEADS | indices.INDEXED
-        names = [name for name in eager.own_operator_names() if name in noted or kinds.may_be_random(name)]
+        names = traits.HEAD | traits.CHECKED | traits.SAMPLER | traits.MAY_DRAW
         self._hooks = eager.OperatorHooks(dict.fromkeys(names, self._operator) | dict(others), self._before_write)
         self._passed_on = before_write
         self._known: dict[Hashable, _Facts] = {}
@@ -127,7 +125,7 @@ class Inspector:
 
     def _operator(self, call: eager.Call) -> object:
         arrays = {f"input{slot}": array for slot, array in enumerate(call.inputs)}
-        shapes = {name: array.shape for name, array in arrays.items()} if call.op in indices.INDEXED else {}
+        shapes = {name: array.shape for name, array in arrays.items()} if call.op in traits.CHECKED else {}
         key = call.op, str(call.options), *shapes.values()
         if (facts := self._known.get(key)) is None:
             node = attrs.evolve(as_node(call), inputs=[variable(name) for name in arrays])
@@ -160,7 +158,7 @@ class Inspector:
         inputs: Mapping[str, NDArray],
     ) -> _Facts:
         nodes = graph.nodes()
-        checks: list[indices.Check] | None = None if any(node.op in indices.INDEXED for node in nodes) else []
+        checks: list[indices.Check] | None = None if any(node.op in traits.CHECKED for node in nodes) else []
         if shapes is not None:
             checks = indices.batch_checks(graph, shapes, inputs)
         if len(self._known) >= _MOST_KNOWN:
@@ -169,8 +167,8 @@ class Inspector:
             source,
             any(map(kinds.is_random, nodes)),
             any(node.op == "Custom" for node in nodes),
-            any(node.op in HEADS for node in nodes),
-            [is_normalised(heads.origin(tensor)) for tensor in graph.outputs],
+            any(node.op in traits.HEAD for node in nodes),
+            [heads.is_normalised(heads.origin(tensor)) for tensor in graph.outputs],
             checks,
         )
         return facts
@@ -220,10 +218,6 @@ class Inspector:
             probe.attach_grad()
         self.notes.suspects.append(_SuspectLabels(probe, bad, refusal))
         return mapped(lambda array: array + probe if array is output else array, result)
-
-
-def is_normalised(node: Node) -> bool:
-    return node.op in HEADS and node.option("normalization", "null") != "null"
 
 
 def _calling_block() -> str:

@@ -37,11 +37,11 @@ def _with_input_count(operator: str, options: tuple[tuple[str, str], ...], count
 def dropout_with_mask(stock: Stock, handle: int, x: NDArray, origin: Origin | None, rest: Sequence[Any]) -> NDArray:
     """Call Dropout, and record it as a product with its mask. MXNet hands that over only into an `out` array."""
     keys, values, _, is_numpy, _ = rest
-    options = dict(zip(keys, map(str, values), strict=True))
+    node = Node("Dropout", "", dict(zip(keys, map(str, values), strict=True)))
     output, mask = (type(x)(mx.nd.ndarray._new_empty_handle()) for _ in range(2))
     stock(handle, [x], keys, values, [output, mask], is_numpy, False)
     assert origin is not None
-    if not float(options.get("p", 0.5)) or not (history.is_training() or options.get("mode") == "always"):
+    if not node.option("p") or not (history.is_training() or node.option("mode") == "always"):
         history.add("_copy", (), [origin], [output])
     elif x.ctx.device_type == "gpu":  # cuDNN's mask has a format of its own.
         history.add("Dropout", None, [origin], [output], keep=True)

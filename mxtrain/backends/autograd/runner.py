@@ -11,14 +11,14 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mxtrain.arrays import Array
+from mxtrain.backends.autograd.block_traits import BlockTraits, kept_values, terms_of
 from mxtrain.backends.autograd.calling import NOT_RECORDED, Computed, Show, as_argument, compute
 from mxtrain.backends.autograd.corrector import Corrector
 from mxtrain.backends.autograd.hooks import BlockHooks, Fetcher
 from mxtrain.backends.autograd.inspection import Inspector, Journal, Notes
-from mxtrain.backends.autograd.traits import BlockTraits, kept_values, terms_of
 from mxtrain.backends.device import DeviceRunner
 from mxtrain.errors import InputError, listed
-from mxtrain.graph import kinds
+from mxtrain.graph import kinds, traits
 from mxtrain.graph.anatomy import Origin
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.objective import Outline, check_out_grad, out_grad_name
@@ -60,7 +60,7 @@ class AutogradRunner(DeviceRunner):
                 graph = Graph.parse(gluon.symbol_of(block))
                 kinds.freeze_statistics(graph, still)
                 self._frozen_graphs.append(eager.OtherGraph(block, graph.symbol()))
-        hooks = dict.fromkeys(kinds.BATCH_NORMS if still else (), self._freeze_statistics)
+        hooks = dict.fromkeys(traits.BATCH_NORM if still else (), self._freeze_statistics)
         self._inspector = Inspector(hooks, lambda key: self._journal.note(key))
         self._corrector = Corrector(self._blocks, self._handles, self.grads, self.model.auxiliary)
 
@@ -97,21 +97,21 @@ class AutogradRunner(DeviceRunner):
                 raise self._traits.located(error, batch, task.mode != "predict", self.context) from error
 
     def _queue(self, batch: Batch, task: Task) -> Callable[[], Outputs]:
-        training, traits = task.mode == "train", self._traits
-        if task.mode == "evaluate" and traits.validates_as_in_training is None:
+        training, block_traits = task.mode == "train", self._traits
+        if task.mode == "evaluate" and block_traits.validates_as_in_training is None:
             with self._substitution:
-                traits.observe_validation(batch, self.context)
-        as_in_training = training or (task.mode == "evaluate" and bool(traits.validates_as_in_training))
+                block_traits.observe_validation(batch, self.context)
+        as_in_training = training or (task.mode == "evaluate" and bool(block_traits.validates_as_in_training))
         if self._is_first:
-            traits.follow_form(as_in_training, len(batch.arrays.keys() & self.model.inputs.keys()))
-            traits.save_state()
+            block_traits.follow_form(as_in_training, len(batch.arrays.keys() & self.model.inputs.keys()))
+            block_traits.save_state()
         if training:
             self._statistics.take()
         self._journal, self._can_undo = Journal(self._watched.get), True
-        if not (training or task.mode in traits.recorded):
+        if not (training or task.mode in block_traits.recorded):
             with contextlib.suppress(_NeedsRecording):
                 return self._call(batch, task, as_in_training, recorded=False)
-            traits.recorded.add(task.mode)
+            block_traits.recorded.add(task.mode)
             self.undo()
         return self._call(batch, task, as_in_training, recorded=True)
 
@@ -146,17 +146,17 @@ class AutogradRunner(DeviceRunner):
     def _enter(
         self, stack: contextlib.ExitStack, notes: Notes, training: bool, as_in_training: bool, watched: bool
     ) -> None:
-        traits, frozen = self._traits, training and bool(self._frozen_statistics)
+        block_traits, frozen = self._traits, training and bool(self._frozen_statistics)
         stack.enter_context(self._substitution)
         stack.enter_context(self._setup.numpy.entered())
         stack.enter_context(self.context)
         stack.enter_context(mx.autograd.record(training) if notes.recorded else mx.autograd.pause())
         stack.enter_context(self._corrector.installed(training))
-        self._inspector.install(stack, notes, calls_graphs := traits.calls_graphs, traits.has_own_code)
+        self._inspector.install(stack, notes, calls_graphs := block_traits.calls_graphs, block_traits.has_own_code)
         # Autograd's real mode would send the code down the wrong branch.
         answer = as_in_training if not training and (as_in_training or notes.recorded) else None
         if calls_graphs:
-            stack.enter_context(traits.compiling(answer, watched or frozen))
+            stack.enter_context(block_traits.compiling(answer, watched or frozen))
         elif answer is not None:
             stack.enter_context(eager.mode_answered(answer))
         if frozen:  # The hook sees no operator of a hybridized block.

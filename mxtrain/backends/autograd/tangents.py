@@ -10,11 +10,13 @@ from typing import TypeAlias
 from mxtrain.backends.mxnet.corrections.layers import SELU_ALPHA, SELU_SCALE
 from mxtrain.backends.mxnet.corrections.parts import changed, fixed, one_minus
 from mxtrain.errors import InputError
+from mxtrain.graph import traits
+from mxtrain.graph.kinds import has_fixed_gamma
 from mxtrain.graph.nodes import Node, Tensor, op
-from mxtrain.graph.rules import NO_GRADIENT, RELUS, Facts, Rule, is_half_of_softplus, unsigned
+from mxtrain.graph.rules import Facts, Rule, is_half_of_softplus, unsigned
 
 Tangents: TypeAlias = Sequence[Tensor | None]  # Of a node's inputs. None stands for zeros.
-TangentRule: TypeAlias = Callable[[Node, Tangents, Facts], Tensor | None]  # It returns None for options that it lacks.
+Derivative: TypeAlias = Callable[[Node, Tangents, Facts], Tensor | None]  # It returns None for options that it lacks.
 
 
 def _times(x: Tensor, factor: Tensor | float) -> Tensor:
@@ -69,12 +71,12 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor, Node], Tensor]] = {
     "clip": lambda x, y, n: op("broadcast_equal", fixed(x), fixed(y)),
     "cos": lambda x, y, n: _times(op("sin", x), -1),
     "cosh": lambda x, y, n: op("sinh", x),
-    "elu": lambda x, y, n: _elu_slope(x, n.option("slope", 0.25)),
+    "elu": lambda x, y, n: _elu_slope(x, n.option("slope")),
     "erf": lambda x, y, n: _times(op("exp", _times(op("square", x), -1)), 2 / math.sqrt(math.pi)),
     "exp": lambda x, y, n: y,
     "expm1": lambda x, y, n: op("exp", x),
     "gelu": lambda x, y, n: _gelu_slope(x),
-    "leaky": lambda x, y, n: _by_side(x, _times(op("ones_like", x), n.option("slope", 0.25))),
+    "leaky": lambda x, y, n: _by_side(x, _times(op("ones_like", x), n.option("slope"))),
     "log": lambda x, y, n: op("reciprocal", x),
     "log10": lambda x, y, n: _times(op("reciprocal", x), 1 / math.log(10)),
     "log1p": lambda x, y, n: op("reciprocal", _plus(x, 1)),
@@ -132,7 +134,7 @@ def _kind(operator: str) -> str:
 
 def _function(node: Node) -> str:
     """The node's kind or, for an activation, its type."""
-    return node.option("act_type", "leaky") if node.op in ("Activation", "LeakyReLU") else _kind(node.op)
+    return _kind(node.function)
 
 
 def _filled(tangents: Tangents, node: Node) -> list[Tensor]:
@@ -191,9 +193,9 @@ def _prelu(node: Node, tangents: Tangents, facts: Facts) -> Tensor:
 def _softmax(node: Node, tangents: Tangents, facts: Facts) -> Tensor | None:
     if node.option("use_length") or node.option("dtype"):
         return None
-    dx = _times(_filled(tangents, node)[0], 1 / node.option("temperature", 1))
+    dx = _times(_filled(tangents, node)[0], 1 / node.option("temperature"))
     shares = Tensor(node) if node.op == "softmax" else op("exp", Tensor(node))
-    centred = _minus(dx, op("sum", _times(dx, shares), axis=node.option("axis", -1), keepdims=True))
+    centred = _minus(dx, op("sum", _times(dx, shares), axis=node.option("axis"), keepdims=True))
     return _times(centred, shares) if node.op == "softmax" else centred
 
 
@@ -201,7 +203,7 @@ def _norm(node: Node, tangents: Tangents, facts: Facts) -> Tensor | None:
     if node.op != "norm" or node.option("out_dtype"):
         return None
     x, dx = node.inputs[0], _filled(tangents, node)[0]
-    if node.option("ord", 2) == 1:
+    if node.option("ord") == 1:
         return changed(node, [_times(op("sign", x), dx)], "sum", ord=None)
     length = _plus(Tensor(node), _is("equal", Tensor(node), 0))
     return op("broadcast_div", changed(node, [_times(x, dx)], "sum", ord=None), length)
@@ -218,8 +220,8 @@ def _upsampling(node: Node, tangents: Tangents, facts: Facts) -> Tensor:
 def _normalisation(node: Node, tangents: Tangents, facts: Facts) -> Tensor | None:
     if node.option("output_mean_var"):
         return None
-    rank, is_layer_norm = len(facts.shapes[node.inputs[0]]), node.op == "LayerNorm"
-    axis = node.option("axis", -1 if is_layer_norm else 1) % rank
+    rank = len(facts.shapes[node.inputs[0]])
+    axis = node.option("axis") % rank
     others = tuple(other for other in range(rank) if other != axis)
     axes = {"LayerNorm": (axis,), "InstanceNorm": others[1:], "BatchNorm": others}[node.op]
     along_axis = functools.partial(op, "Reshape", shape=tuple(-1 if index == axis else 1 for index in range(rank)))
@@ -228,17 +230,17 @@ def _normalisation(node: Node, tangents: Tangents, facts: Facts) -> Tensor | Non
 
     centred = _minus(x, along_axis(running[0]) if node.option("use_global_stats") else mean(x))
     variance = along_axis(running[1]) if node.option("use_global_stats") else mean(op("square", centred))
-    scale = op("rsqrt", _plus(variance, node.option("eps", 1e-5 if is_layer_norm else 1e-3)))
+    scale = op("rsqrt", _plus(variance, node.option("eps")))
     normalised = _times(centred, scale)
     if not node.option("use_global_stats"):
         dx = _minus(_minus(dx, mean(dx)), _times(normalised, mean(_times(normalised, dx))))
     result = _times(dx, scale)
-    if node.op != "BatchNorm" or not node.option("fix_gamma", True):
+    if not has_fixed_gamma(node):
         result = _plus(_times(result, along_axis(gamma)), _times(normalised, along_axis(dgamma)))
     return _plus(result, along_axis(dbeta))
 
 
-_RULES: dict[str, TangentRule] = {
+_DERIVATIVES: dict[str, Derivative] = {
     **dict.fromkeys(_SLOPES, _elementwise),
     **dict.fromkeys([*_LINEAR, *_LINEAR_IN], _linear),
     **dict.fromkeys(_SHIFTS, _shift),
@@ -252,9 +254,9 @@ _ELEMENTWISE = {*_SLOPES, *_SCALINGS, *_SHIFTS, *_SUMS, "mul", "div", "maximum",
 
 
 @functools.cache
-def has_rule(operator: str) -> bool:
+def has_derivative(operator: str) -> bool:
     """Whether `along` may be able to differentiate the operator."""
-    return operator in ("Activation", "LeakyReLU") or _kind(operator) in _RULES
+    return operator in traits.ACTIVATION or _kind(operator) in _DERIVATIVES
 
 
 def refusal(operator: str, advice: str = "") -> InputError:
@@ -266,7 +268,7 @@ def refusal(operator: str, advice: str = "") -> InputError:
 
 def is_elementwise(facts: Facts) -> bool:
     """Whether each value of the graph's outputs depends on only the same position of its variables."""
-    if not all(_function(node) in _ELEMENTWISE or node.op in NO_GRADIENT for node in facts.operators):
+    if not all(_function(node) in _ELEMENTWISE or node.op in traits.NO_GRADIENT for node in facts.operators):
         return False
     return len({facts.shapes.get(tensor) for tensor in facts.graph.tensors()}) == 1
 
@@ -289,7 +291,7 @@ def _smooth_tail(node: Node, facts: Facts) -> Tensor:
 
 # To be applied ahead of `along`
 SMOOTHING = (
-    Rule(RELUS, is_half_of_softplus, lambda node, _: _half_ramp(node.inputs[0])),
+    Rule(traits.RELU, is_half_of_softplus, lambda node, _: _half_ramp(node.inputs[0])),
     Rule({"Activation"}, _is_softplus_tail, _smooth_tail),
 )
 
@@ -303,15 +305,15 @@ def along(facts: Facts, directions: Mapping[Tensor, Tensor]) -> list[Tensor]:
     found = dict(directions)
     for node in facts.operators:
         tangents = [found.get(tensor) for tensor in node.inputs]
-        if not any(tangents) or node.op in NO_GRADIENT:
+        if not any(tangents) or node.op in traits.NO_GRADIENT:
             continue
-        rule = _RULES.get(_function(node))
+        derivative = _DERIVATIVES.get(_function(node))
         if node.op.startswith("_npi_") and _function(node) in _ELEMENTWISE and _has_mixed_dtypes(node, facts):
             cast = functools.partial(op, "Cast", dtype=facts.dtypes[Tensor(node)].name)
             node.inputs, tangents = list(map(cast, node.inputs)), [x and cast(x) for x in tangents]
-        result = rule(node, tangents, facts) if rule else None
+        result = derivative(node, tangents, facts) if derivative else None
         if result is None:
-            variety = node.option("act_type") or node.option("pool_type", "max" if node.op == "Pooling" else None)
+            variety = node.option("act_type") or node.option("pool_type")
             raise refusal(f"{node.op} ({variety})" if variety else node.op)
         found |= {Tensor(node, index): Tensor(result.node, index) for index in range(facts.last_outputs[node] + 1)}
     return [found.get(tensor) or op("zeros_like", tensor) for tensor in facts.graph.outputs]

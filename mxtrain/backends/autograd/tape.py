@@ -12,9 +12,8 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from mxtrain.backends.autograd.calling import as_node
-from mxtrain.backends.autograd.inspection import HEADS, is_normalised
 from mxtrain.errors import ShapeError
-from mxtrain.graph import heads
+from mxtrain.graph import heads, traits
 from mxtrain.graph.calls import flattened
 from mxtrain.graph.nodes import Graph, Node, Tensor, upstream, variable
 from mxtrain.graph.reduction import Term, Totals
@@ -57,9 +56,9 @@ class Tape:
         """As `Totals.examined`. A loss's value doesn't show how a head inside it scales its own gradient."""
         tensor = self._tensor(loss)
         term = Totals(Graph([tensor]), self._shapes, self._inputs).examined(term, [tensor])
-        for head in (node for node in upstream([tensor]) if node.op in HEADS):
+        for head in (node for node in upstream([tensor]) if node.op in traits.HEAD):
             inner = head is not heads.origin(tensor)
-            if head.option("normalization") == "valid" or (inner and (is_normalised(head) or not term.per_row)):
+            if head.option("normalization") == "valid" or (inner and (heads.is_normalised(head) or not term.per_row)):
                 return attrs.evolve(term, obstacle=f"it calls {head.op}, which scales its gradient in its own way")
         if self.reads:
             return attrs.evolve(term, obstacle=term.obstacle or f"it reads an array into Python ({self.reads[0]})")

@@ -19,7 +19,7 @@ from mxtrain.backends.autograd.corrector import Corrector
 from mxtrain.backends.autograd.inspection import Journal
 from mxtrain.backends.mxnet.binding import corrected_executor
 from mxtrain.errors import MXTrainError, mxnet_reason
-from mxtrain.graph import calls, kinds
+from mxtrain.graph import calls, kinds, traits
 from mxtrain.graph.calls import flattened
 from mxtrain.graph.indices import index_checks
 from mxtrain.graph.nodes import Graph, variable_names
@@ -65,7 +65,7 @@ def unmarked(
         return next((array for array in arrays if array is not None and eager.key_of(array) == key), None)
 
     journal = Journal(array_of)
-    names = [name for name in eager.own_operator_names() if kinds.may_be_unsteady(name)] if steady else []
+    names = traits.SAMPLER | traits.MAY_DRAW | traits.BATCH_NORM | {"Embedding"} if steady else set()
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(python_state_kept(setup.functions))
         stack.callback(journal.undo)
@@ -87,7 +87,7 @@ def unmarked(
 
 def _steady_call(call: eager.Call) -> NDArray | None:
     call.options |= kinds.steady_options(as_node(call))
-    if not kinds.is_sampler(call.op):
+    if call.op not in traits.SAMPLER:
         return None
     result = call.run()
     with mx.autograd.pause():

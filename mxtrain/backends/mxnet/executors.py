@@ -20,7 +20,7 @@ from mxnet.ndarray import NDArray
 from mxtrain.backends.mxnet import corrections, rewrites
 from mxtrain.backends.mxnet.corrections import layers
 from mxtrain.errors import InputError
-from mxtrain.graph import heads
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import PREFIX, Graph, variable_names
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime import private
@@ -235,7 +235,9 @@ def corrected(
     """An executor of the corrected graph. With `training` None, it is ready for training and quick at inference."""
     symbol, graph = binding.symbol, Graph.parse(binding.symbol)
     facts = Facts(graph, binding.setting(training is not False))
-    weighted_heads = [node.name for node in facts.operators if node.op in heads.SOFTMAX and node.option("out_grad")]
+    weighted_heads = [
+        node.name for node in facts.operators if node.op in traits.SOFTMAX_HEAD and node.option("out_grad")
+    ]
     predicts = training is None and not binding.grads
     if predicts and not all(tensor in facts.shapes for tensor in graph.tensors()):  # Such an executor can't train.
         facts, predicts = Facts(graph, binding.setting(training=False)), False

@@ -11,6 +11,7 @@ import attrs
 import mxnet as mx
 from mxnet.executor import Executor
 
+from mxtrain.graph import traits
 from mxtrain.graph.anatomy import Anatomy, Entry, Origin
 from mxtrain.graph.nodes import Tensor
 from mxtrain.graph.shapes import Shape
@@ -67,7 +68,7 @@ class Listener:
         running = self.naming.running
         self._awaited = Counter(running.outputs)
         # MXNet fails when asked for the inputs of control flow.
-        plain = running.nodes and not any(node.op in ("_foreach", "_while_loop", "_cond") for node in running.nodes)
+        plain = running.nodes and not any(node.op in traits.CONTROL_FLOW for node in running.nodes)
         if self.observer.operator_inputs and plain:
             for node in running.nodes:
                 for slot, tensor in enumerate(node.inputs):

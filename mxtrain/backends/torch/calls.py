@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +16,7 @@ from mxtrain.backends.torch.operators import OPERATORS
 from mxtrain.backends.torch.registry import REGISTERED, Operator
 from mxtrain.errors import listed
 from mxtrain.graph.nodes import Node
+from mxtrain.graph.options import parse
 from mxtrain.runtime.gpus import OperatorError
 
 Option: TypeAlias = "bool | int | float | str | tuple[int | float | None, ...] | None"
@@ -35,29 +35,19 @@ class Call(NamedTuple):
 def function_of(node: Node) -> Operator | None:
     """None if only MXNet can compute the node."""
     if node.op == "Custom":
-        return REGISTERED.get(node.options["op_type"]) or CustomLayer(node)
+        return REGISTERED.get(node.option("op_type")) or CustomLayer(node)
     return REGISTERED.get(node.op) or TABLE.get(node.op)
 
 
-def _parse(node: Node, key: str, annotation: str) -> Option:
-    """An option as the type that a function's parameter asks for. MXNet also takes 3 for (3,), and 1 for True."""
-    value = node.option(key)
-    if value is None or (key == "dtype" and value == -1):
-        return None
-    if annotation == "str":
-        return node.options[key]
-    if isinstance(value, str) and re.fullmatch(r"[-+]?(inf|infinity|nan)", value, re.IGNORECASE):
-        return float(value)
-    if isinstance(value, list | tuple):
-        return tuple(value)
-    if annotation == "bool":
-        return bool(value)
-    return (value,) if annotation.startswith("tuple") else value
+def _as_annotated(text: str, annotation: str) -> Option:
+    """For a user's function, an option has the type that its parameter asks for, or else the one that it spells."""
+    kind = tuple if annotation.startswith("tuple") else {"bool": bool, "str": str}.get(annotation, object)
+    return parse(text, kind)
 
 
-def scalar_of(text: str) -> float:
+def scalar_of(node: Node) -> float:
     """A whole number becomes an int, which leaves a tensor of integers as one."""
-    value = float(text)
+    value = float(node.option("scalar"))
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
@@ -77,7 +67,11 @@ def _truncating(function: Operator) -> Operator:
 
 def prepare(node: Node, function: Operator, is_fused: bool = False) -> Call:
     keywords = _keywords(function if inspect.isroutine(function) else type(function).__call__)
-    options = {key: _parse(node, key, kind) for key, kind in keywords.items() if key in node.options}
+    stated = [key for key in keywords if key in node.options]
+    if any(function is own for own in REGISTERED.values()):
+        options = {key: _as_annotated(node.options[key], keywords[key]) for key in stated}
+    else:  # The table's functions have MXNet's defaults in their signatures, and fused ones have none.
+        options = {key: node.option(key) for key in (keywords if is_fused else stated)}
     # None stands for the default, unless the function has a use for it.
     options = {key: value for key, value in options.items() if value is not None or keywords[key].endswith("None")}
     if "layer" in keywords:
@@ -85,7 +79,7 @@ def prepare(node: Node, function: Operator, is_fused: bool = False) -> Call:
     constants: tuple[float, ...] = ()
     reads_its_scalar = is_fused or isinstance(function, OnHost)
     if node.op.endswith("_scalar") and not reads_its_scalar and not keywords.keys() & {"scalar", "value"}:
-        constants = (scalar_of(node.options.get("scalar", "0")),)
+        constants = (scalar_of(node),)
         if isinstance(constants[0], float) and abs(constants[0]) < 2**53 and not keywords and "_np" not in node.op:
             function = _truncating(function)
     return Call(function, constants, options, tuple(key for key in _SETTINGS if key in keywords))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -66,8 +65,7 @@ OPERATORS: Mapping[str, Callable[..., list[Tensor]]] = {
 
 class ControlFlow:
     def __init__(self, node: Node, translate: Callable[[mx.sym.Symbol], Body]) -> None:
-        versioned = [{**graph, "attrs": {"mxnet_version": ["int", 10901]}} for graph in node.subgraphs]  # type: ignore[dict-item]
-        self._node, self._bodies = node, [translate(mx.sym.load_json(json.dumps(graph))) for graph in versioned]
+        self._node, self._bodies = node, [translate(body) for body in node.bodies()]
 
     def __call__(self, *inputs: Tensor, training: bool, card: int | None, faults: Faults) -> list[Tensor]:
         def bound(body: Body) -> Callable[..., Any]:

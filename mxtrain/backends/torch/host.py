@@ -28,7 +28,6 @@ from mxtrain.backends.torch.arrays import (
 )
 from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.graph.nodes import Graph, Node, variable
-from mxtrain.graph.nodes import Tensor as Output
 from mxtrain.graph.rules import Setting, apply
 from mxtrain.runtime import private
 from mxtrain.runtime.gpus import OperatorError
@@ -89,19 +88,12 @@ def invoke(operator: str, options: dict[str, str], arrays: list[NDArray], out: o
     return list(_imperative_invoke(handle, arrays, list(options), list(options.values()), out, False, True))
 
 
-def _alone(node: Node) -> mx.sym.Symbol:
-    """The node on the variables input0, input1 and so on, with all its outputs."""
-    inputs = [variable(f"input{index}") for index in range(len(node.inputs))]
-    internals = Graph([Output(attrs.evolve(node, inputs=inputs))]).symbol().get_internals()
-    return mx.sym.Group(list(internals)[len(inputs) :], type(internals))
-
-
 def compute(node: Node, needed: Sequence[bool], arrays: list[NDArray], out: object = None) -> list[NDArray]:
     """Compute a node with MXNet's kernels, corrected where they are wrong. `needed` says which inputs get gradients."""
     is_dense = all(array.stype == "default" for array in arrays)
     if node.subgraphs or (node.op in corrections.SINGLE_OPERATORS and is_dense and out is None):
         named = {f"input{index}": array for index, array in enumerate(arrays)}
-        graph = Graph.parse(_alone(attrs.evolve(node, inputs=[variable(name) for name in named])))
+        graph = Graph.parse(attrs.evolve(node, inputs=[variable(name) for name in named]).alone())
         shapes, dtypes = ({name: getattr(array, key) for name, array in named.items()} for key in ("shape", "dtype"))
         trained = [name for name, is_needed in zip(named, needed, strict=True) if is_needed]
         setting = Setting(shapes, dtypes, (), trained, mx.autograd.is_training(), is_call=True)
@@ -144,7 +136,7 @@ class OnHost:
 
     @functools.cached_property
     def _written(self) -> Collection[int]:
-        return [int(name.removeprefix("input")) for name in _alone(self._node).list_auxiliary_states()]
+        return [int(name.removeprefix("input")) for name in self._node.alone().list_auxiliary_states()]
 
     @torch.compiler.disable
     def __call__(self, *inputs: Tensor, training: bool, device: torch.device) -> tuple[Tensor, ...]:
@@ -161,4 +153,4 @@ class OnHost:
 
 
 def makes_sparse(node: Node) -> bool:
-    return node.options.get("stype", "default") != "default"
+    return node.option("stype") not in (None, "default")

@@ -21,10 +21,11 @@ from mxtrain.backends.torch.fusions.layers import Variances
 from mxtrain.backends.torch.host import OnHost, makes_sparse
 from mxtrain.backends.torch.operators.elementwise import relu_with_half_a_slope_at_zero
 from mxtrain.backends.torch.registry import REGISTERED, Operator
+from mxtrain.graph import traits
 from mxtrain.graph.kinds import is_random
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.rules import Facts, Setting, is_half_of_softplus
-from mxtrain.graph.shapes import Shape, tensor_shapes
+from mxtrain.graph.shapes import Shape, has_open_shape, tensor_shapes
 from mxtrain.runtime.gpus import OperatorError
 
 
@@ -45,19 +46,8 @@ class Step(NamedTuple):
     last_reads: tuple[int, ...]
 
 
-def has_open_shape(node: Node) -> bool:
-    """Whether the node makes a tensor from nothing, and leaves sizes for MXNet to infer, as RNN states do."""
-    if node.is_variable or node.inputs:
-        return False
-    if node.op == "_arange":
-        return bool(node.option("infer_range")) and node.option("stop") is None and "shape" not in node.options
-    if node.op.startswith("_np") or mx.util.is_np_shape():
-        return -1 in node.entries("shape")
-    return node.op not in ("_eye", "_linspace") and (not node.entries("shape") or 0 in node.entries("shape"))
-
-
 def _function(node: Node, facts: Facts, overrides: Mapping[str, Operator]) -> Operator:
-    if node.op in ("relu", "_npx_relu") and is_half_of_softplus(node, facts):
+    if node.op in traits.RELU and is_half_of_softplus(node, facts):
         return relu_with_half_a_slope_at_zero
     if node.op in control.OPERATORS:
         return control.ControlFlow(node, Program)
@@ -125,7 +115,7 @@ class Translation:
             if "running_variances" in call.settings:
                 call.options["place"] = len(self._variances)
                 self._variances.append(positions[node.inputs[4]])
-                self._momenta.append(node.option("momentum", 0.9))
+                self._momenta.append(node.option("momentum"))
             if has_open_shape(node):
                 if Tensor(node) not in inferred:
                     raise OperatorError(f"{calls.described(node)} has a shape that the inputs' shapes don't give.")

@@ -53,7 +53,7 @@ def _expm1(layer: Layer) -> Value:
 
 
 def _smooth_l1(layer: Layer) -> Value:
-    sharpness, size = layer.number("scalar", 1) ** 2, layer.op("Abs", layer.x)
+    sharpness, size = layer.number("scalar") ** 2, layer.op("Abs", layer.x)
     inner = layer.op("Mul", layer.op("Mul", size, size), sharpness / 2)
     return layer.op("Where", layer.op("Less", size, 1 / sharpness), inner, layer.op("Sub", size, 0.5 / sharpness))
 
@@ -129,8 +129,8 @@ def _binary_forms(name: str, function: Binary) -> dict[str, Translation]:
 
 
 def _reduced_axes(layer: Layer, key: str = "axis") -> list[int]:
-    named = [axis % layer.rank for axis in layer.integers(key)]
-    return [axis for axis in range(layer.rank) if not named or (axis in named) != layer.flag("exclude")]
+    named = [axis % layer.rank for axis in layer.entries(key)]
+    return [axis for axis in range(layer.rank) if not named or (axis in named) != bool(layer.option("exclude"))]
 
 
 def reduce(layer: Layer, kind: str, x: Value, axes: list[int]) -> Value:
@@ -151,7 +151,7 @@ def _reduction(kind: str, for_nan: float | None = None) -> Translation:
 
 
 def _norm(layer: Layer) -> Value:
-    kind = "ReduceL1" if layer.integer("ord", 2) == 1 else "ReduceL2"
+    kind = "ReduceL1" if layer.option("ord") == 1 else "ReduceL2"
     return layer.reshaped(reduce(layer, kind, layer.input_as(0, layer.out_dtype), _reduced_axes(layer)))
 
 
@@ -167,11 +167,11 @@ def _moments(layer: Layer) -> list[Value]:
     return [layer.reshaped(mean), layer.reshaped(variance)]
 
 
-def along_axis(layer: Layer, default: str = "None") -> tuple[Value, int]:
+def along_axis(layer: Layer) -> tuple[Value, int]:
     """The input and the axis to work along. With axis=None, that is the flattened input."""
-    if layer.text("axis", default) == "None":
+    if layer.option("axis") is None:
         return layer.op("Reshape", layer.x, [-1]), 0
-    return layer.x, layer.axis(-1)
+    return layer.x, layer.axis()
 
 
 def _arg_extreme(kind: str, layer: Layer) -> Value:
@@ -186,22 +186,22 @@ def _cumsum(layer: Layer) -> Value:
 
 def _sorted(layer: Layer) -> Value | list[Value]:
     """`sort`, `argsort` and `topk`."""
-    x, axis = along_axis(layer, "-1")
+    x, axis = along_axis(layer)
     topk = layer.node.op == "topk"
     length = layer.op("Gather", layer.op("Shape", x), [axis])
-    count: Operand = [layer.integer("k", 1)] if topk and layer.integer("k", 1) > 0 else length
-    values, indices = layer.ops("TopK", 2, x, count, axis=axis, largest=int(not layer.flag("is_ascend", not topk)))
-    wanted = layer.text("ret_typ", "value" if layer.node.op == "sort" else "indices")
+    count: Operand = [layer.option("k")] if topk and layer.option("k") > 0 else length
+    values, indices = layer.ops("TopK", 2, x, count, axis=axis, largest=int(not layer.option("is_ascend")))
+    wanted = layer.option("ret_typ")
     if wanted == "mask":
         zeros, ones = (layer.op("Expand", fill, layer.op("Shape", like)) for fill, like in ((0, x), (1, indices)))
         return layer.reshaped(layer.op("ScatterElements", zeros, indices, ones, axis=axis))
-    values, indices = layer.reshaped(values), layer.reshaped(layer.cast(indices, layer.text("dtype", "float32")))
+    values, indices = layer.reshaped(values), layer.reshaped(layer.cast(indices, layer.option("dtype") or layer.dtype))
     return {"value": [values], "indices": [indices], "both": [values, indices]}[wanted]
 
 
 def _dot(layer: Layer) -> Value:
     """Contracts the last axis of one tensor with the first of the other or, transposed, the opposite end."""
-    flip_a, flip_b = layer.flag("transpose_a"), layer.flag("transpose_b")
+    flip_a, flip_b = layer.option("transpose_a"), layer.option("transpose_b")
     a = layer.op("Flatten", layer.x, axis=1 if flip_a else -1)
     b = layer.op("Flatten", layer.inputs[1], axis=-1 if flip_b else 1)
     return layer.reshaped(layer.op("Gemm", a, b, transA=int(flip_a), transB=int(flip_b)))
@@ -209,15 +209,15 @@ def _dot(layer: Layer) -> Value:
 
 def _batch_dot(layer: Layer) -> Value:
     """`batch_dot`, `linalg.gemm2` and `linalg.gemm`. The last two may have the rows on another axis."""
-    rows, rank = layer.axis(-2), layer.rank
+    rows, rank = layer.axis(), layer.rank
     a, b, *addend = (layer.move_axis(tensor, rows, -2, rank) for tensor in layer.inputs)
-    a = layer.move_axis(a, -1, -2, rank) if layer.flag("transpose_a") else a
-    b = layer.move_axis(b, -1, -2, rank) if layer.flag("transpose_b") else b
+    a = layer.move_axis(a, -1, -2, rank) if layer.option("transpose_a") else a
+    b = layer.move_axis(b, -1, -2, rank) if layer.option("transpose_b") else b
     product = layer.op("MatMul", a, b)
-    if layer.number("alpha", 1) != 1:
+    if layer.number("alpha") != 1:
         product = layer.op("Mul", product, layer.number("alpha"))
     if addend:
-        product = layer.op("Add", product, layer.op("Mul", addend[0], layer.number("beta", 1)))
+        product = layer.op("Add", product, layer.op("Mul", addend[0], layer.number("beta")))
     return layer.move_axis(product, -2, rows, rank)
 
 

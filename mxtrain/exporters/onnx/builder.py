@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 import numpy as np
@@ -86,27 +86,19 @@ class Layer:
 
     # Options
 
-    def text(self, key: str, default: str = "None") -> str:
-        return str(self.node.option(key, default))
+    def option(self, key: str) -> Any:
+        return self.node.option(key)
 
-    def flag(self, key: str, default: bool = False) -> bool:
-        return bool(self.node.option(key, default))
+    def number(self, key: str) -> float:
+        """An option for an attribute that ONNX wants as a float, even if it is whole."""
+        return float(self.node.option(key))
 
-    def number(self, key: str, default: float = 0) -> float:
-        return float(self.node.option(key, default))
+    def entries(self, key: str) -> list[Any]:
+        return list(self.node.entries(key))
 
-    def integer(self, key: str, default: int = 0) -> int:
-        return self.integers(key, [default])[0]
-
-    def numbers(self, key: str, default: Iterable[float] = ()) -> list[float]:
-        return [float(item) for item in self.node.entries(key)] or list(default)
-
-    def integers(self, key: str, default: Iterable[int] = ()) -> list[int]:
-        return [int(item) for item in self.numbers(key, default)]
-
-    def axis(self, default: int, key: str = "axis") -> int:
+    def axis(self, key: str = "axis") -> int:
         """An axis of the first input, counted from the front."""
-        return self.integer(key, default) % self.rank
+        return self.node.option(key) % self.rank
 
     # Adding nodes
 

@@ -34,8 +34,8 @@ def _decoded(layer: Layer, offsets: Value, anchors: list[Value], scales: list[fl
 
 def _multibox_prior(layer: Layer) -> Value:
     """For each pixel, a box of each size with the first ratio, and then one of the first size for each other ratio."""
-    sizes, ratios = layer.numbers("sizes", [1]), layer.numbers("ratios", [1])
-    steps, offsets = layer.numbers("steps", [-1, -1]), layer.numbers("offsets", [0.5, 0.5])
+    sizes, ratios = layer.entries("sizes"), layer.entries("ratios")
+    steps, offsets = layer.entries("steps"), layer.entries("offsets")
     extents = [layer.cast(layer.length(axis), layer.dtype) for axis in (2, 3)]
     centres = []
     for index, shape in enumerate(([-1, 1, 1, 1], [1, -1, 1, 1])):
@@ -49,12 +49,12 @@ def _multibox_prior(layer: Layer) -> Value:
     xs = layer.op("Add", layer.op("Mul", centres[1], is_x), layer.op("Mul", widths, layer.op("Div", *extents)))
     ys = layer.op("Add", layer.op("Mul", centres[0], 1 - is_x), heights)
     anchors = layer.op("Reshape", layer.op("Add", xs, ys), [1, -1, 4])
-    return layer.op("Clip", anchors, 0, 1) if layer.flag("clip") else anchors
+    return layer.op("Clip", anchors, 0, 1) if layer.option("clip") else anchors
 
 
 def _box_decode(layer: Layer) -> Value:
-    read = _to_centres if layer.text("format", "center") == "corner" else _halves
-    scales = [layer.number(f"std{index}", 1) for index in range(4)]
+    read = _to_centres if layer.option("format") == "corner" else _halves
+    scales = [layer.number(f"std{index}") for index in range(4)]
     return _decoded(layer, layer.x, read(layer, layer.inputs[1]), scales, layer.number("clip"))
 
 
@@ -62,7 +62,7 @@ def _box_iou(layer: Layer) -> Value:
     corners, areas = [], []
     for boxes, shape in zip(layer.inputs, ([-1, 1, 4], [1, -1, 4])):
         boxes = layer.op("Reshape", boxes, shape)
-        if layer.text("format") == "center":
+        if layer.option("format") == "center":
             boxes = _to_corners(layer, *_halves(layer, boxes))
         corners.append(_halves(layer, boxes))
         areas.append(_area(layer, *corners[-1]))
@@ -117,27 +117,27 @@ def _filled_up(layer: Layer, table: Value, count: Value, total: Value) -> Value:
 
 
 def _box_nms(layer: Layer) -> Value:
-    total, topk = layer.length(-2), layer.integer("topk", -1)
+    total, topk = layer.length(-2), layer.option("topk")
     count = total if topk < 0 else layer.op("Min", total, [topk])
-    start, id_index = layer.integer("coord_start", 2), layer.integer("id_index", -1)
-    overlap, centred = layer.number("overlap_thresh", 0.5), layer.text("in_format") == "center"
+    start, id_index = layer.option("coord_start"), layer.option("id_index")
+    overlap, centred = layer.number("overlap_thresh"), layer.option("in_format") == "center"
     if not topk:
         return layer.x
     if overlap < 0:
         layer.refuse("a negative overlap_thresh")
     table = layer.op("Reshape", layer.x, layer.op("Concat", [-1], total, layer.length(-1), axis=0))
-    scores = _column(layer, table, layer.integer("score_index", 1))
+    scores = _column(layer, table, layer.option("score_index"))
     valid = layer.op("Greater", scores, layer.number("valid_thresh"))
     if id_index >= 0:
-        background = layer.op("Equal", _column(layer, table, id_index), layer.number("background_id", -1))
+        background = layer.op("Equal", _column(layer, table, id_index), layer.number("background_id"))
         valid = layer.op("And", valid, layer.op("Not", background))
     table, valid = _best(layer, table, valid, scores, count)
 
     boxes = layer.slice(table, 2, start, start + 4)
     corners = _to_corners(layer, *_halves(layer, boxes)) if centred else boxes
-    classes = _column(layer, table, id_index) if id_index >= 0 and not layer.flag("force_suppress") else None
+    classes = _column(layer, table, id_index) if id_index >= 0 and not layer.option("force_suppress") else None
     kept = _survivors(layer, corners, valid, classes, count, overlap)
-    if centred != (layer.text("out_format") == "center"):
+    if centred != (layer.option("out_format") == "center"):
         other = corners if centred else layer.op("Concat", *_to_centres(layer, boxes), axis=2)
         # MXNet takes a box whose first coordinate is negative for an empty row, and leaves it as it is.
         boxes = layer.op("Where", layer.op("Less", _column(layer, boxes, 0), 0), boxes, other)
@@ -155,20 +155,20 @@ def _multibox_detection(layer: Layer) -> Value:
         layer.cast(layer.op("ArgMax", objects, axis=2), layer.dtype),
         layer.op("ReduceMax", objects, axes=[2]),
     )
-    variances = layer.numbers("variances", [0.1, 0.1, 0.2, 0.2])
+    variances = layer.entries("variances")
     corners = _decoded(layer, layer.op("Reshape", offsets, [0, -1, 4]), _to_centres(layer, anchors), variances)
-    if layer.flag("clip", True):
+    if layer.option("clip"):
         corners = layer.op("Clip", corners, 0, 1)
     table = layer.op("Concat", classes, scores, corners, axis=2)
-    table, valid = _best(layer, table, layer.op("GreaterOrEqual", scores, layer.number("threshold", 0.01)), 0, total)
+    table, valid = _best(layer, table, layer.op("GreaterOrEqual", scores, layer.number("threshold")), 0, total)
 
-    overlap = layer.number("nms_threshold", 0.5)
+    overlap = layer.number("nms_threshold")
     if 0 < overlap <= 1:
-        count = layer.op("Min", total, [layer.integer("nms_topk")]) if layer.integer("nms_topk") > 0 else total
+        count = layer.op("Min", total, [layer.option("nms_topk")]) if layer.option("nms_topk") > 0 else total
         best, contending = _best(layer, table, valid, _column(layer, table, 1), count)
         classes = _column(layer, best, 0)
         just_below = float(np.nextafter(np.float32(overlap), np.float32(0)))  # Here an equal overlap suppresses too.
-        groups = None if layer.flag("force_suppress") else classes
+        groups = None if layer.option("force_suppress") else classes
         kept = _survivors(layer, layer.slice(best, 2, 2), contending, groups, count, just_below)
         classes = _filled_up(layer, layer.op("Where", kept, classes, -1), count, total)
         table = layer.op("Concat", best, layer.op("Slice", table, count, total, [1]), axis=1)
@@ -177,13 +177,13 @@ def _multibox_detection(layer: Layer) -> Value:
 
 
 def _roi_align(layer: Layer) -> Value:
-    if layer.flag("position_sensitive"):
+    if layer.option("position_sensitive"):
         layer.refuse("position_sensitive=True")
-    height, width = layer.integers("pooled_size")
+    height, width = layer.entries("pooled_size")
     attributes: dict[str, object] = {"spatial_scale": layer.number("spatial_scale")}
-    attributes["sampling_ratio"] = max(layer.integer("sample_ratio"), 0)
+    attributes["sampling_ratio"] = max(layer.option("sample_ratio"), 0)
     if layer.builder.opset >= 16:
-        attributes["coordinate_transformation_mode"] = "half_pixel" if layer.flag("aligned") else "output_half_pixel"
+        attributes["coordinate_transformation_mode"] = "half_pixel" if layer.option("aligned") else "output_half_pixel"
     images = layer.cast(layer.op("Gather", layer.inputs[1], np.array(0), axis=1), np.int64)
     boxes, real_images = layer.slice(layer.inputs[1], 1, 1), layer.op("Max", images, [0])
     pooled = layer.op("RoiAlign", layer.x, boxes, real_images, output_height=height, output_width=width, **attributes)
@@ -192,7 +192,7 @@ def _roi_align(layer: Layer) -> Value:
 
 
 def _roi_pooling(layer: Layer) -> Value:
-    shape, scale = layer.integers("pooled_size"), layer.number("spatial_scale")
+    shape, scale = layer.entries("pooled_size"), layer.number("spatial_scale")
     return layer.op("MaxRoiPool", *layer.inputs, pooled_shape=shape, spatial_scale=scale)
 
 

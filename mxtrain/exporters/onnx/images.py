@@ -8,27 +8,24 @@ import numpy as np
 
 from mxtrain.exporters.onnx.arithmetic import root
 from mxtrain.exporters.onnx.builder import Layer, NeedsFixedSize, Translation, Value
-
-
-def _channel_axis(layer: Layer) -> int:
-    return -1 if layer.text("layout").endswith("C") else 1
+from mxtrain.graph import windows
 
 
 def _channels_first(layer: Layer, x: Value) -> Value:
-    return layer.move_axis(x, _channel_axis(layer), 1, layer.rank)
+    return layer.move_axis(x, windows.channel_axis(layer.node), 1, layer.rank)
 
 
 def _in_layout(layer: Layer, x: Value) -> Value:
-    return layer.move_axis(x, 1, _channel_axis(layer), layer.rank)
+    return layer.move_axis(x, 1, windows.channel_axis(layer.node), layer.rank)
 
 
-def _per_axis(layer: Layer, key: str, default: int) -> np.ndarray:
-    return np.array(layer.integers(key, [default] * 3)[: layer.rank - 2])
+def _per_axis(layer: Layer, key: str) -> np.ndarray:
+    return np.array(windows.per_axis(layer.node, key, layer.rank - 2))
 
 
 def _extents(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
     """The spatial sizes of the input and of the output, with a row for each trial."""
-    spatial = slice(2, None) if _channel_axis(layer) == 1 else slice(1, -1)
+    spatial = slice(2, None) if windows.channel_axis(layer.node) == 1 else slice(1, -1)
     return np.array(layer.dims()[spatial]).T, np.array(layer.out_dims[spatial]).T
 
 
@@ -45,34 +42,36 @@ def _convolve(layer: Layer, kind: str, **attributes: object) -> Value:
         _channels_first(layer, x),
         _channels_first(layer, weight),
         *bias,
-        kernel_shape=layer.integers("kernel"),
-        strides=_per_axis(layer, "stride", 1),
-        dilations=_per_axis(layer, "dilate", 1),
-        group=layer.integer("num_group", 1),
+        kernel_shape=layer.entries("kernel"),
+        strides=_per_axis(layer, "stride"),
+        dilations=_per_axis(layer, "dilate"),
+        group=layer.option("num_group"),
         **attributes,
     )
     return _in_layout(layer, result)
 
 
 def _convolution(layer: Layer) -> Value:
-    return _convolve(layer, "Conv", pads=np.tile(_per_axis(layer, "pad", 0), 2))
+    return _convolve(layer, "Conv", pads=np.tile(_per_axis(layer, "pad"), 2))
 
 
 def _deconvolution(layer: Layer) -> Value:
     inner, outer = _extents(layer)
-    span = _per_axis(layer, "dilate", 1) * (_per_axis(layer, "kernel", 1) - 1) + 1
-    excess = _same_in_all_trials(layer, _per_axis(layer, "stride", 1) * (inner - 1) + span - outer)
-    before = (excess + 1) // 2 if any(layer.integers("target_shape")) else _per_axis(layer, "pad", 0)
+    span = _per_axis(layer, "dilate") * (_per_axis(layer, "kernel") - 1) + 1
+    excess = _same_in_all_trials(layer, _per_axis(layer, "stride") * (inner - 1) + span - outer)
+    before = _per_axis(layer, "pad")
+    if windows.has_target_shape(layer.node):
+        before = np.array(windows.padding_for_target(tuple(outer[0] + excess), tuple(outer[0]))[0])
     after = excess - before
     return _convolve(layer, "ConvTranspose", pads=[*before, *after.clip(0)], output_padding=(-after).clip(0))
 
 
 def _pooling(layer: Layer) -> Value:
-    x, kind = _channels_first(layer, layer.x), layer.text("pool_type", "max")
-    power = layer.integer("p_value") if kind == "lp" else 1
+    x, kind = _channels_first(layer, layer.x), layer.option("pool_type")
+    power = layer.option("p_value") if kind == "lp" else 1
     if power > 1:
         x = layer.op("Pow", x, power)
-    if not layer.flag("global_pool"):
+    if not layer.option("global_pool"):
         pooled = _pool_windows(layer, x, kind)
     elif kind in ("max", "avg"):
         pooled = layer.op("GlobalMaxPool" if kind == "max" else "GlobalAveragePool", x)
@@ -83,8 +82,8 @@ def _pooling(layer: Layer) -> Value:
 
 def _pool_windows(layer: Layer, x: Value, kind: str) -> Value:
     """The last window may reach past the padding. Runtimes differ on `ceil_mode`, so that is padded too."""
-    kernel, stride, pad = _per_axis(layer, "kernel", 1), _per_axis(layer, "stride", 1), _per_axis(layer, "pad", 0)
-    after = pad + {"valid": 0, "full": stride - 1, "same": kernel - 1}[layer.text("pooling_convention", "valid")]
+    kernel, stride, pad = _per_axis(layer, "kernel"), _per_axis(layer, "stride"), _per_axis(layer, "pad")
+    after = pad + {"valid": 0, "full": stride - 1, "same": kernel - 1}[layer.option("pooling_convention")]
     fits = (after < kernel).all()  # ONNX's pooling refuses a window that may lie wholly in its padding.
 
     def pool(operator: str, x: Value, before: np.ndarray, after: np.ndarray, **options: int) -> Value:
@@ -97,7 +96,7 @@ def _pool_windows(layer: Layer, x: Value, kind: str) -> Value:
 
     if kind == "max":
         return pool("MaxPool", x, pad, after)
-    counts_pad = layer.flag("count_include_pad", True) and pad.any()
+    counts_pad = layer.option("count_include_pad") and pad.any()
     if kind == "avg" and fits and (not counts_pad or (after == pad).all()):
         return pool("AveragePool", x, pad, after, count_include_pad=int(counts_pad))
     mean = pool("AveragePool", x, pad, after, count_include_pad=1)
@@ -131,8 +130,8 @@ def _adaptive_pooling(layer: Layer) -> Value:
 
 
 def _upsampling(layer: Layer) -> Value:
-    if layer.text("sample_type") == "bilinear":  # A Deconvolution of each channel, with learnt weights
-        scale, (channels,) = layer.integer("scale"), layer.fixed(layer.dims()[1:2])
+    if layer.option("sample_type") == "bilinear":  # A Deconvolution of each channel, with learnt weights
+        scale, (channels,) = layer.option("scale"), layer.fixed(layer.dims()[1:2])
         return layer.op("ConvTranspose", *layer.inputs, strides=[scale] * 2, pads=[scale // 2] * 4, group=channels)
     parts = []
     for position, x in enumerate(layer.inputs):
@@ -143,19 +142,19 @@ def _upsampling(layer: Layer) -> Value:
         )
     if len(parts) == 1:
         return parts[0]
-    return layer.op("Sum", *parts) if layer.text("multi_input_mode") == "sum" else layer.op("Concat", *parts, axis=1)
+    return layer.op("Sum", *parts) if layer.option("multi_input_mode") == "sum" else layer.op("Concat", *parts, axis=1)
 
 
 def _resized_length(layer: Layer, axis: int, side: str) -> Value:
-    mode, size = layer.text("mode", "size"), layer.length(axis)
+    mode, size = layer.option("mode"), layer.length(axis)
     odd = layer.op("Mod", size, [2])
     if mode == "like":
         return layer.length(axis, 1)
     if mode.startswith("to_"):
         wrong_parity = layer.op("Sub", [1], odd) if "odd" in mode else odd
         return layer.op("Add" if mode.endswith("up") else "Sub", size, wrong_parity)
-    if layer.text("scale_height") == "None":
-        return layer.value([layer.integer(side, 1)])
+    if layer.option("scale_height") is None:
+        return layer.value([layer.option(side)])
     kept = odd if mode == "odd_scale" else layer.value([0])
     scaled = layer.op(
         "Mul", layer.cast(layer.op("Sub", size, kept), np.float32), np.array(layer.number(f"scale_{side}"), np.float32)
@@ -164,7 +163,7 @@ def _resized_length(layer: Layer, axis: int, side: str) -> Value:
 
 
 def _bilinear_resize(layer: Layer) -> Value:
-    corners = "align_corners" if layer.flag("align_corners", True) else "half_pixel"
+    corners = "align_corners" if layer.option("align_corners") else "half_pixel"
     spatial = _resized_length(layer, 2, "height"), _resized_length(layer, 3, "width")
     sizes = layer.op("Concat", layer.length(0), layer.length(1), *spatial, axis=0)
     return layer.op("Resize", layer.x, "", "", sizes, mode="linear", coordinate_transformation_mode=corners)
@@ -186,7 +185,7 @@ def _flow_grid(layer: Layer) -> Value:
 
 def _grid(layer: Layer, transform: Value) -> Value:
     """The same under an affine transform."""
-    if layer.text("transform_type") == "warp":
+    if layer.option("transform_type") == "warp":
         return _flow_grid(layer)
     height, width = layer.fixed(layer.out_dims[2:])
     points = np.array(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)), layer.dtype)

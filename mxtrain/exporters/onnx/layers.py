@@ -10,69 +10,70 @@ import numpy as np
 from mxtrain.exporters.deploy import ABSORBS_NAN
 from mxtrain.exporters.onnx.arithmetic import moments, reduce
 from mxtrain.exporters.onnx.builder import Layer, Translation, Value
-from mxtrain.graph.kinds import BATCH_NORMS
+from mxtrain.graph import traits
+from mxtrain.graph.kinds import has_fixed_gamma
 
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus", "softsign": "Softsign"}
 
 
 def _fully_connected(layer: Layer) -> Value:
     x, weight, *bias = layer.inputs
-    if layer.flag("flatten", True) or layer.rank == 2:
+    if layer.option("flatten") or layer.rank == 2:
         return layer.op("Gemm", x if layer.rank == 2 else layer.op("Flatten", x), weight, *bias, transB=1)
     product = layer.op("MatMul", x, layer.op("Transpose", weight))
     return layer.op("Add", product, layer.op("Reshape", bias[0], [-1])) if bias else product
 
 
 def _relu(layer: Layer, x: Value) -> Value:
-    return layer.op("Where", layer.op("Greater", x, 0), x, 0) if layer.flag(ABSORBS_NAN) else layer.op("Relu", x)
+    return layer.op("Where", layer.op("Greater", x, 0), x, 0) if layer.option(ABSORBS_NAN) else layer.op("Relu", x)
 
 
 def _batch_norm(layer: Layer) -> Value:
-    axis = layer.axis(1)
+    axis = layer.axis()
     gamma, *others = (layer.input_as(position, layer.dtype) for position in range(1, 5))
-    if layer.flag("fix_gamma", True):
+    if has_fixed_gamma(layer.node):
         gamma = layer.value(np.ones(layer.fixed(layer.dims(1)), layer.dtype))
     x = layer.op("Unsqueeze", layer.x, [0]) if layer.rank == 1 else layer.move_axis(layer.x, axis, 1, layer.rank)
-    x = layer.op("BatchNormalization", x, gamma, *others, epsilon=layer.number("eps", 1e-3))
+    x = layer.op("BatchNormalization", x, gamma, *others, epsilon=layer.number("eps"))
     x = layer.reshaped(x) if layer.rank == 1 else layer.move_axis(x, 1, axis, layer.rank)
     return _relu(layer, x) if layer.node.op == "_contrib_BatchNormWithReLU" else x
 
 
-def _standardized(layer: Layer, x: Value, axes: list[int], shape: list[int], eps: float) -> Value:
+def _standardized(layer: Layer, x: Value, axes: list[int], shape: list[int]) -> Value:
     """Normalise over `axes`, then scale and shift by gamma and beta, which take the given shape."""
     _, centred, variance = moments(layer, x, axes)
-    normal = layer.op("Div", centred, layer.op("Sqrt", layer.op("Add", variance, layer.number("eps", eps))))
+    normal = layer.op("Div", centred, layer.op("Sqrt", layer.op("Add", variance, layer.number("eps"))))
     gamma, beta = (value if shape == [-1] else layer.op("Reshape", value, shape) for value in layer.inputs[1:])
     return layer.op("Add", layer.op("Mul", normal, gamma), beta)
 
 
 def _layer_norm(layer: Layer) -> Value:
-    axis = layer.axis(-1)
-    return _standardized(layer, layer.x, [axis - layer.rank], [-1] + [1] * (layer.rank - 1 - axis), 1e-5)
+    axis = layer.axis()
+    return _standardized(layer, layer.x, [axis - layer.rank], [-1] + [1] * (layer.rank - 1 - axis))
 
 
 def _group_norm(layer: Layer) -> Value:
-    groups = layer.integer("num_groups", 1)
+    groups = layer.option("num_groups")
     grouped = layer.op("Reshape", layer.x, [0, groups, -1])
-    return layer.reshaped(_standardized(layer, grouped, [2], [groups, 1], 1e-5))  # Gamma and beta are by group.
+    return layer.reshaped(_standardized(layer, grouped, [2], [groups, 1]))  # Gamma and beta are by group.
 
 
 def _l2_normalization(layer: Layer) -> Value:
     axes = {"instance": range(1, layer.rank), "channel": [1], "spatial": range(2, layer.rank)}
-    squares = reduce(layer, "ReduceSum", layer.op("Mul", layer.x, layer.x), list(axes[layer.text("mode", "instance")]))
-    return layer.op("Div", layer.x, layer.op("Sqrt", layer.op("Add", squares, layer.number("eps", 1e-10))))
+    squares = reduce(layer, "ReduceSum", layer.op("Mul", layer.x, layer.x), list(axes[layer.option("mode")]))
+    return layer.op("Div", layer.x, layer.op("Sqrt", layer.op("Add", squares, layer.number("eps"))))
 
 
 def _lrn(layer: Layer) -> Value:
-    alpha, beta, bias = layer.number("alpha", 1e-4), layer.number("beta", 0.75), layer.number("knorm", 2.0)
-    return layer.op("LRN", layer.x, size=layer.integer("nsize"), alpha=alpha, beta=beta, bias=bias)
+    alpha, beta, bias = layer.number("alpha"), layer.number("beta"), layer.number("knorm")
+    return layer.op("LRN", layer.x, size=layer.option("nsize"), alpha=alpha, beta=beta, bias=bias)
 
 
 def _softmax(layer: Layer) -> Value:
     """`softmax`, `log_softmax` and `softmin`."""
-    kind, axis = "LogSoftmax" if layer.node.op == "log_softmax" else "Softmax", layer.axis(-1)
+    kind, axis = "LogSoftmax" if layer.node.op == "log_softmax" else "Softmax", layer.axis()
     x = layer.input_as(0, layer.out_dtype)
-    temperature = layer.number("temperature", 1) * (-1 if layer.node.op == "softmin" else 1)
+    temperature = layer.number("temperature") * (-1 if layer.node.op == "softmin" else 1)
     if temperature != 1:
         x = layer.op("Div", x, np.array(temperature, layer.out_dtype))
     if len(layer.inputs) == 1:
@@ -84,7 +85,7 @@ def _softmax(layer: Layer) -> Value:
 
 
 def _softmax_activation(layer: Layer) -> Value:
-    return layer.op("Softmax", layer.x, axis=1 if layer.text("mode") == "channel" else -1)
+    return layer.op("Softmax", layer.x, axis=1 if layer.option("mode") == "channel" else -1)
 
 
 def _prelu(layer: Layer) -> Value:
@@ -101,8 +102,8 @@ def _gelu(layer: Layer) -> Value:
 
 
 def _leaky_relu(layer: Layer) -> Value:
-    slope = layer.number("slope", 0.25)
-    mean_slope = (layer.number("lower_bound", 0.125) + layer.number("upper_bound", 0.334)) / 2
+    slope = layer.number("slope")
+    mean_slope = (layer.number("lower_bound") + layer.number("upper_bound")) / 2
     kinds: dict[str, Callable[[], Value]] = {
         "leaky": lambda: layer.op("LeakyRelu", layer.x, alpha=slope),
         "rrelu": lambda: layer.op("LeakyRelu", layer.x, alpha=mean_slope),
@@ -111,35 +112,35 @@ def _leaky_relu(layer: Layer) -> Value:
         "prelu": lambda: _prelu(layer),
         "gelu": lambda: _gelu(layer),
     }
-    return kinds[layer.text("act_type", "leaky")]()
+    return kinds[layer.option("act_type")]()
 
 
 def _dropout(layer: Layer) -> Value:
-    if layer.text("mode") != "always":
+    if layer.option("mode") != "always":
         return layer.x
     # Runtimes remove ONNX's own Dropout, so the mask is drawn here.
-    shared = layer.integers("axes")
+    shared = layer.entries("axes")
     dims = [(1,) if axis in shared else dim for axis, dim in enumerate(layer.dims())]
-    p, draws = layer.number("p", 0.5), layer.op("RandomUniformLike", layer.op("Expand", 0, layer.sizes(dims)))
+    p, draws = layer.number("p"), layer.op("RandomUniformLike", layer.op("Expand", 0, layer.sizes(dims)))
     return layer.op("Where", layer.op("Less", draws, p), 0, layer.op("Div", layer.x, 1 - p))
 
 
 def _hard_sigmoid(layer: Layer) -> Value:
-    return layer.op("HardSigmoid", layer.x, alpha=layer.number("alpha", 0.2), beta=layer.number("beta", 0.5))
+    return layer.op("HardSigmoid", layer.x, alpha=layer.number("alpha"), beta=layer.number("beta"))
 
 
 def _instance_norm(layer: Layer) -> Value:
-    return layer.op("InstanceNormalization", *layer.inputs, epsilon=layer.number("eps", 1e-3))
+    return layer.op("InstanceNormalization", *layer.inputs, epsilon=layer.number("eps"))
 
 
 def _activation(layer: Layer) -> Value:
-    kind = layer.text("act_type")
+    kind = layer.option("act_type")
     return _relu(layer, layer.x) if kind == "relu" else layer.op(_ACTIVATIONS[kind], layer.x)
 
 
 OPERATORS: Mapping[str, Translation] = {
     "FullyConnected": _fully_connected,
-    **dict.fromkeys(BATCH_NORMS, _batch_norm),
+    **dict.fromkeys(traits.BATCH_NORM, _batch_norm),
     "LayerNorm": _layer_norm,
     "GroupNorm": _group_norm,
     "InstanceNorm": _instance_norm,

@@ -38,7 +38,7 @@ _ALIASES = {
 def _concatenate(layer: Layer) -> Value:
     if layer.node.option("axis") is None:
         return layer.op("Concat", *(layer.op("Reshape", tensor, [-1]) for tensor in layer.inputs), axis=0)
-    return layer.op("Concat", *layer.inputs, axis=layer.integer("axis"))
+    return layer.op("Concat", *layer.inputs, axis=layer.option("axis"))
 
 
 def _product(layer: Layer) -> Value:
@@ -50,9 +50,9 @@ def _product(layer: Layer) -> Value:
 
 def _variance(layer: Layer) -> Value:
     """`var` and `std`."""
-    if layer.integer("ddof"):
+    if layer.option("ddof"):
         layer.refuse("ddof")
-    variance = layer.reshaped(arithmetic.moments(layer, layer.x, layer.integers("axis", range(layer.rank)))[2])
+    variance = layer.reshaped(arithmetic.moments(layer, layer.x, layer.entries("axis") or [*range(layer.rank)])[2])
     return layer.op("Sqrt", variance) if layer.node.op == "_npi_std" else variance
 
 

@@ -94,39 +94,41 @@ def _generalized_negative_binomial(mu: _Term, alpha: _Term) -> _Term:
     return _poisson(_gamma(spread.op("Reciprocal"), mu * spread))
 
 
-# By distribution: how to draw from it, and its parameters with their defaults
-_DISTRIBUTIONS: Mapping[str, tuple[Callable[..., _Term], dict[str, float]]] = {
-    "uniform": (lambda low, high: low.op("RandomUniformLike") * (high - low) + low, {"low": 0, "high": 1}),
-    "normal": (lambda loc, scale: loc.op("RandomNormalLike") * scale + loc, {"loc": 0, "scale": 1}),
-    "exponential": (lambda lam: lam.uniform().log().op("Neg") / lam, {"lam": 1}),
-    "gamma": (_gamma, {"alpha": 1, "beta": 1}),
-    "poisson": (_poisson, {"lam": 1}),
-    "negative_binomial": (lambda k, p: _poisson(_gamma(k, p.op("Reciprocal") - 1)), {"k": 1, "p": 1}),
-    "generalized_negative_binomial": (_generalized_negative_binomial, {"mu": 1, "alpha": 1}),
+# By distribution: how to draw from it, and the options that are its parameters
+_DISTRIBUTIONS: Mapping[str, tuple[Callable[..., _Term], list[str]]] = {
+    "uniform": (lambda low, high: low.op("RandomUniformLike") * (high - low) + low, ["low", "high"]),
+    "normal": (lambda loc, scale: loc.op("RandomNormalLike") * scale + loc, ["loc", "scale"]),
+    "exponential": (lambda lam: lam.uniform().log().op("Neg") / lam, ["lam"]),
+    "gamma": (_gamma, ["alpha", "beta"]),
+    "poisson": (_poisson, ["lam"]),
+    "negative_binomial": (lambda k, p: _poisson(_gamma(k, p.op("Reciprocal") - 1)), ["k", "p"]),
+    "generalized_negative_binomial": (_generalized_negative_binomial, ["mu", "alpha"]),
 }
 
 
 def _draw(distribution: str, layer: Layer) -> Value:
     """`_sample_*` has tensors as parameters, with several draws for each value. `_random_*` has numbers."""
-    function, defaults = _DISTRIBUTIONS[distribution]
-    parameters: list[Operand] = [np.array(layer.number(key, value), np.float32) for key, value in defaults.items()]
+    function, keys = _DISTRIBUTIONS[distribution]
+    parameters: list[Operand]
     if layer.node.op.startswith("_sample"):
         dims = layer.dims() + [(1,)] * (len(layer.out_dims) - layer.rank)
         parameters = [layer.reshaped(layer.input_as(index, np.float32), dims) for index in range(len(layer.inputs))]
+    else:
+        parameters = [np.array(layer.option(key), np.float32) for key in keys]
     return layer.cast(function(*(_Term(layer, layer.expanded(value)) for value in parameters)).value, layer.out_dtype)
 
 
 def _multinomial(layer: Layer) -> list[Value]:
     """The draws, and their log-probabilities."""
     logits = layer.op("Log", layer.op("Flatten", layer.x, axis=-1))
-    draws = layer.op("Multinomial", logits, sample_size=int(np.prod(layer.integers("shape", [1]))))
+    draws = layer.op("Multinomial", logits, sample_size=int(np.prod(layer.option("shape"))))
     likelihoods = layer.op("GatherElements", logits, draws, axis=1)
-    return [layer.reshaped(layer.cast(draws, layer.text("dtype", "int32"))), layer.reshaped(likelihoods)]
+    return [layer.reshaped(layer.cast(draws, layer.option("dtype"))), layer.reshaped(likelihoods)]
 
 
 def _randint(layer: Layer) -> Value:
     draws = layer.op("RandomUniformLike", layer.expanded(np.zeros(())), high=layer.number("high") - layer.number("low"))
-    return layer.cast(layer.op("Add", layer.cast(draws, np.int64), [layer.integer("low")]), layer.out_dtype)
+    return layer.cast(layer.op("Add", layer.cast(draws, np.int64), [layer.option("low")]), layer.out_dtype)
 
 
 OPERATORS: Mapping[str, Translation] = {

@@ -25,39 +25,39 @@ def filled(layer: Layer, value: float) -> Value:
 
 def _arange(layer: Layer) -> Value:
     """`arange` and `arange_like`, whose lengths may follow the inputs'."""
-    start, step = layer.number("start", 0.0), layer.number("step", 1.0)
-    if layer.node.op == "_arange" and layer.text("stop") == "None" and not layer.flag("infer_range"):
+    start, step = layer.number("start"), layer.number("step")
+    if layer.node.op == "_arange" and layer.option("stop") is None and not layer.option("infer_range"):
         start = 0.0  # As in Python's range(), a single bound is the end.
     positions = layer.positions(layer.op("ReduceProd", layer.sizes(layer.out_dims)))
-    steps = layer.cast(layer.op("Div", positions, [layer.integer("repeat", 1)]), np.float64)
+    steps = layer.cast(layer.op("Div", positions, [layer.option("repeat")]), np.float64)
     values = layer.op("Add", layer.op("Mul", steps, np.array(step)), np.array(start))
     return layer.reshaped(layer.cast(values, layer.out_dtype))
 
 
 def _transpose(layer: Layer) -> Value:
-    order = layer.integers("axes", reversed(range(layer.rank)))
+    order = layer.option("axes") or reversed(range(layer.rank))
     return layer.op("Transpose", layer.x, perm=[axis % layer.rank for axis in order])
 
 
 def _swap_axes(layer: Layer) -> Value:
-    order, first, second = list(range(layer.rank)), layer.axis(0, "dim1"), layer.axis(0, "dim2")
+    order, first, second = list(range(layer.rank)), layer.axis("dim1"), layer.axis("dim2")
     order[first], order[second] = second, first
     return layer.op("Transpose", layer.x, perm=order)
 
 
 def _stack(layer: Layer) -> Value:
-    axis = layer.integer("axis")
+    axis = layer.option("axis")
     return layer.op("Concat", *(layer.op("Unsqueeze", tensor, [axis]) for tensor in layer.inputs), axis=axis)
 
 
 def _split(layer: Layer) -> list[Value]:
-    axis, count = layer.axis(1), layer.integer("num_outputs") or layer.integer("sections")
+    axis, count = layer.axis(), layer.option("num_outputs") or layer.option("sections")
     if count:
         parts = layer.ops("Split", count, layer.x, axis=axis)
     else:
-        starts = layer.integers("indices")
+        starts = layer.entries("indices")
         parts = [layer.slice(layer.x, axis, start, stop) for start, stop in zip(starts, [*starts[1:], END])]
-    return [layer.reshaped(part) for part in parts] if layer.flag("squeeze_axis") else parts
+    return [layer.reshaped(part) for part in parts] if layer.option("squeeze_axis") else parts
 
 
 def _slice(layer: Layer) -> Value:
@@ -71,27 +71,27 @@ def _slice(layer: Layer) -> Value:
 
 
 def _slice_like(layer: Layer) -> Value:
-    axes = [axis % layer.rank for axis in layer.integers("axes", range(layer.rank))]
+    axes = [axis % layer.rank for axis in layer.option("axes") or range(layer.rank)]
     stops = layer.op("Concat", *(layer.length(axis, 1) for axis in axes), axis=0)
     return layer.op("Slice", layer.x, [0] * len(axes), stops, axes)
 
 
 def _crop(layer: Layer) -> Value:
     whole, *like = (layer.slice(layer.op("Shape", tensor), 0, 2) for tensor in layer.inputs)
-    part = like[0] if like else layer.value(layer.integers("h_w"))
-    starts = layer.value(layer.integers("offset", [0, 0]))
-    if layer.flag("center_crop"):
+    part = like[0] if like else layer.value(layer.entries("h_w"))
+    starts = layer.value(layer.entries("offset"))
+    if layer.option("center_crop"):
         starts = layer.op("Div", layer.op("Sub", whole, part), [2])
     return layer.op("Slice", layer.x, starts, layer.op("Add", starts, part), [2, 3])
 
 
 def _reverse(layer: Layer) -> Value:
-    axes = layer.integers("axis")
+    axes = layer.entries("axis")
     return layer.op("Slice", layer.x, [END] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
 
 
 def _tile(layer: Layer) -> Value:
-    rank, counts = len(layer.out_dims), layer.integers("reps")
+    rank, counts = len(layer.out_dims), layer.entries("reps")
     x = layer.op("Unsqueeze", layer.x, list(range(rank - layer.rank))) if rank > layer.rank else layer.x
     return layer.op("Tile", x, [1] * (rank - len(counts)) + counts)
 
@@ -99,13 +99,15 @@ def _tile(layer: Layer) -> Value:
 def _repeat(layer: Layer) -> Value:
     x, axis = along_axis(layer)
     counts = [1] * (len(layer.out_dims) + 1)
-    counts[axis + 1] = layer.integer("repeats")
+    counts[axis + 1] = layer.option("repeats")
     return layer.reshaped(layer.op("Tile", layer.op("Unsqueeze", x, [axis + 1]), counts))
 
 
 def _pad(layer: Layer) -> Value:
-    widths = layer.integers("pad_width")
-    return layer.op("Pad", layer.x, widths[::2] + widths[1::2], layer.number("constant_value"), mode=layer.text("mode"))
+    widths = layer.entries("pad_width")
+    return layer.op(
+        "Pad", layer.x, widths[::2] + widths[1::2], layer.number("constant_value"), mode=layer.option("mode")
+    )
 
 
 def _where(layer: Layer) -> Value:
@@ -118,13 +120,13 @@ def _where(layer: Layer) -> Value:
 def _indices(layer: Layer, position: int, length: Value) -> Value:
     """An input as indices into an axis. MXNet clips them to it, or wraps them around."""
     indices, size = layer.input_as(position, np.int64), layer.op("Squeeze", length)
-    if layer.text("mode", "clip") == "clip":
+    if layer.option("mode") in (None, "clip"):
         return layer.op("Clip", indices, np.array(0), layer.op("Sub", size, np.array(1)))
     return layer.op("Mod", indices, size)
 
 
 def _take(layer: Layer) -> Value:
-    axis = layer.axis(0)
+    axis = layer.axis()
     return layer.op("Gather", layer.x, _indices(layer, 1, layer.length(axis)), axis=axis)
 
 
@@ -133,7 +135,7 @@ def _embedding(layer: Layer) -> Value:
 
 
 def _pick(layer: Layer) -> Value:
-    axis, dims = layer.axis(-1), layer.dims()
+    axis, dims = layer.axis(), layer.dims()
     indices = layer.reshaped(_indices(layer, 1, layer.length(axis)), [*dims[:axis], (1,), *dims[axis + 1 :]])
     return layer.reshaped(layer.op("GatherElements", layer.x, indices, axis=axis))
 
@@ -145,8 +147,8 @@ def _coordinates(layer: Layer) -> Value:
 
 def _one_hot(layer: Layer) -> Value:
     indices = layer.op("Unsqueeze", layer.input_as(0, np.int64), [-1])
-    hot = layer.op("Equal", indices, layer.positions([layer.integer("depth")]))  # OneHot would wrap -1 around.
-    on, off = np.array(layer.number("on_value", 1.0)), np.array(layer.number("off_value", 0.0))
+    hot = layer.op("Equal", indices, layer.positions([layer.option("depth")]))  # OneHot would wrap -1 around.
+    on, off = np.array(layer.number("on_value")), np.array(layer.number("off_value"))
     return layer.cast(layer.op("Where", hot, on, off), layer.out_dtype)
 
 
@@ -175,16 +177,14 @@ OPERATORS: Mapping[str, Translation] = {
     **dict.fromkeys(["broadcast_to", "broadcast_axis", "broadcast_like"], lambda layer: layer.expanded(layer.x)),
     "transpose": _transpose,
     "SwapAxis": _swap_axes,
-    "depth_to_space": lambda layer: layer.op("DepthToSpace", layer.x, blocksize=layer.integer("block_size")),
-    "space_to_depth": lambda layer: layer.op("SpaceToDepth", layer.x, blocksize=layer.integer("block_size")),
-    "Concat": lambda layer: layer.op("Concat", *layer.inputs, axis=layer.axis(1, "dim")),
+    "depth_to_space": lambda layer: layer.op("DepthToSpace", layer.x, blocksize=layer.option("block_size")),
+    "space_to_depth": lambda layer: layer.op("SpaceToDepth", layer.x, blocksize=layer.option("block_size")),
+    "Concat": lambda layer: layer.op("Concat", *layer.inputs, axis=layer.axis("dim")),
     "_rnn_param_concat": lambda layer: layer.op("Concat", *layer.inputs, axis=0),
     "stack": _stack,
     **dict.fromkeys(["SliceChannel", "_split_v2"], _split),
     "slice": _slice,
-    "slice_axis": lambda layer: layer.slice(
-        layer.x, layer.axis(0), layer.integer("begin"), layer.integer("end") or END
-    ),
+    "slice_axis": lambda layer: layer.slice(layer.x, layer.axis(), layer.option("begin"), layer.option("end") or END),
     "slice_like": _slice_like,
     "Crop": _crop,
     "reverse": _reverse,

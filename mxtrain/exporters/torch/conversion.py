@@ -16,7 +16,8 @@ from mxtrain.exporters.torch.source import Parameters, Source
 from mxtrain.exporters.torch.table import check_operators
 from mxtrain.exporters.tracing import PREDICTING, NoGraphError, Trace, trace_prediction, trace_training
 from mxtrain.exporters.verify import Arrays, Predict, Verifier, read_request, require_checkable, require_true_trace
-from mxtrain.graph.kinds import BATCH_NORMS, freeze_statistics, is_random
+from mxtrain.graph import traits
+from mxtrain.graph.kinds import freeze_statistics, is_random
 from mxtrain.graph.nodes import Graph, Node, variable_names
 from mxtrain.graph.shapes import Spec
 from mxtrain.keys import Names
@@ -62,7 +63,9 @@ def _training_branch(session: Session, predicted: Trace, outputs: Names | None, 
     trace = whole if outputs is None else _deployed(session, whole, outputs)
     check_operators(trace.graph.nodes())
     for node in trace.graph.nodes():
-        if node.option(PREDICTING) and (node.op in BATCH_NORMS or (is_random(node) and node.op in ("Dropout", "RNN"))):
+        if node.option(PREDICTING) and (
+            node.op in traits.BATCH_NORM or (is_random(node) and node.op in ("Dropout", "RNN"))
+        ):
             raise InputError(f"it runs layer {node.name!r} outside autograd's training mode")
     return trace
 

@@ -14,6 +14,7 @@ from mxtrain.exporters.torch.forms import Form, View
 from mxtrain.exporters.torch.layers import ABSORBING_RELU
 from mxtrain.exporters.torch.table import subscript, table_form
 from mxtrain.exporters.torch.text import literal, slot
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Tensor
 
 _ACTIVATIONS = {"relu": "F.relu", "sigmoid": "torch.sigmoid", "tanh": "torch.tanh", "softrelu": "F.softplus"}
@@ -36,16 +37,16 @@ def _as(dtype: object) -> str:
 
 
 def _activation(view: View) -> str | None:
-    kind = view.option("act_type", "leaky" if view.node.op == "LeakyReLU" else "relu")
+    kind = "relu" if view.node.op in traits.RELU else view.node.function
     if view.option(ABSORBS_NAN):
         return ABSORBING_RELU.format("$0")
     if kind in ("leaky", "elu"):
-        return f"F.{'elu' if kind == 'elu' else 'leaky_relu'}($0, {slot('slope', view.option('slope', 0.25))})"
+        return f"F.{'elu' if kind == 'elu' else 'leaky_relu'}($0, {slot('slope', view.option('slope'))})"
     return f"{_ACTIVATIONS[kind]}($0)" if kind in _ACTIVATIONS else None
 
 
 def _with_scalar(view: View) -> str:
-    return _WITH_SCALAR[view.node.op].format(slot("scalar", scalar_of(view.option("scalar"))))
+    return _WITH_SCALAR[view.node.op].format(slot("scalar", scalar_of(view.node)))
 
 
 def _clip(view: View) -> str:
@@ -65,21 +66,21 @@ def _reduction(view: View) -> str | None:
 
 def _sorted(view: View) -> str | None:
     """`sort`, `argsort` and `topk`."""
-    kind = view.option("ret_typ", "value" if view.node.op == "sort" else "indices")
-    if kind not in ("value", "indices") or ("axis" in view.node.options and view.option("axis") is None):
+    kind = view.option("ret_typ")
+    if kind not in ("value", "indices") or view.option("axis") is None:
         return None
-    axis, descending = view.option("axis", -1), not view.option("is_ascend", view.node.op != "topk")
+    axis, descending = view.option("axis"), not view.option("is_ascend")
     text = f"$0.sort(dim={axis}, descending={descending}, stable=True).{'values' if kind == 'value' else 'indices'}"
-    if view.node.op == "topk" and view.option("k", 1) > 0:
-        text += f".narrow({axis}, 0, {view.option('k', 1)})"
-    return text if kind == "value" else text + _as(np.dtype(view.option("dtype", "float32")))
+    if view.node.op == "topk" and view.option("k") > 0:
+        text += f".narrow({axis}, 0, {view.option('k')})"
+    return text if kind == "value" else text + _as(np.dtype(view.option("dtype")))
 
 
 def _l2_normalization(view: View) -> str | None:
     """`F.normalize` has its epsilon outside the root."""
     axes = {"instance": range(1, view.rank), "channel": [1], "spatial": range(2, view.rank)}
-    total = f"$0.square().sum({_one_or_all(list(axes[view.option('mode', 'instance')]))}, keepdim=True)"
-    return None if view.dtype == np.float16 else f"$0 / ({total} + {view.option('eps', 1e-10)}).sqrt()"
+    total = f"$0.square().sum({_one_or_all(list(axes[view.option('mode')]))}, keepdim=True)"
+    return None if view.dtype == np.float16 else f"$0 / ({total} + {view.option('eps')}).sqrt()"
 
 
 def _slice_like(view: View) -> Form:
@@ -95,23 +96,21 @@ def _crop(view: View) -> str | None:
     if view.option("center_crop"):
         return None
     sizes = ("$1.shape[2]", "$1.shape[3]") if len(view.node.inputs) > 1 else view.node.entries("h_w")
-    top, left = view.node.entries("offset") or (0, 0)
+    top, left = view.option("offset")
     return f"$0.narrow(2, {top}, {sizes[0]}).narrow(3, {left}, {sizes[1]})"
 
 
 def _arange(view: View) -> str | None:
-    if view.option("repeat", 1) != 1 or view.option("step", 1) != 1 or view.option("infer_range"):
+    if view.option("repeat") != 1 or view.option("step") != 1 or view.option("infer_range"):
         return None
-    start, stop = view.option("start", 0), view.option("stop")
+    start, stop = view.option("start"), view.option("stop")
     bounds = [start] if stop is None else [start, stop] if start else [stop]
     texts = [slot("count", int(bound) if bound % 1 == 0 else bound) for bound in bounds]
     return f"torch.arange({', '.join(texts)}, dtype=torch.{view.dtype}, device=$device)"
 
 
 def _arange_like(view: View) -> str | None:
-    if (view.option("start", 0), view.option("step", 1), view.option("repeat", 1)) != (0, 1, 1) or view.option(
-        "axis"
-    ) is None:
+    if [view.option(key) for key in ("start", "step", "repeat")] != [0, 1, 1] or view.option("axis") is None:
         return None
     return f"torch.arange($0.shape[{view.option('axis')}], dtype=$0.dtype, device=$0.device)"
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from mxtrain.exporters.sizes import Sizes
 from mxtrain.exporters.torch.helpers import Helpers
+from mxtrain.graph import windows
 from mxtrain.graph.nodes import Node, Tensor
 from mxtrain.graph.shapes import Shape
 
@@ -64,8 +65,8 @@ class View:
     readers: Mapping[Tensor, list[Node | None]]
     helpers: Helpers
 
-    def option(self, key: str, default: Any = None) -> Any:
-        return self.node.option(key, default)
+    def option(self, key: str) -> Any:
+        return self.node.option(key)
 
     def shape(self, position: int = 0) -> Shape:
         return self.sizes.shape(self.node.inputs[position])
@@ -79,9 +80,9 @@ class View:
         """That of the first input or, without one, of the output."""
         return self.dtypes[self.node.inputs[0] if self.node.inputs else Tensor(self.node)]
 
-    def per_axis(self, key: str, default: int) -> tuple[int, ...]:
+    def per_axis(self, key: str) -> tuple[int, ...]:
         """An option of a convolution or of pooling, for each spatial axis."""
-        return tuple(self.node.entries(key) or (default,) * 3)[: self.rank - 2]
+        return windows.per_axis(self.node, key, self.rank - 2)
 
     def is_parameter(self, tensor: Tensor) -> bool:
         return tensor.node.is_variable and tensor.node.name in self.sizes.params

@@ -15,12 +15,13 @@ from mxtrain.exporters.deploy import ABSORBS_NAN
 from mxtrain.exporters.torch.forms import PLAIN, Form, Layer, View, Weight
 from mxtrain.exporters.torch.helpers import fix_gamma, run_packed
 from mxtrain.exporters.torch.text import option, slot
+from mxtrain.graph import rnn, traits, windows
 from mxtrain.graph.heads import origin
-from mxtrain.graph.kinds import BATCH_NORMS
+from mxtrain.graph.kinds import has_fixed_gamma
 from mxtrain.graph.nodes import Node, Tensor
 
 ABSORBING_RELU = 'F.relu({}).nan_to_num(0.0, float("inf"))'
-_CELLS = {"lstm": ("LSTM", 4), "gru": ("GRU", 3), "rnn_tanh": ("RNN", 1), "rnn_relu": ("RNN", 1)}
+_CELLS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
 _ACTIVATIONS = {"relu": "ReLU", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus", "softsign": "Softsign"}
 _ACTIVATIONS |= {"selu": "SELU", "gelu": "GELU"}
 
@@ -57,12 +58,8 @@ def _with_channels_at(axis: int) -> str:
     return PLAIN if axis == 1 else f"$layer($0.movedim({axis}, 1)).movedim(1, {axis})"
 
 
-def _channel_axis(view: View) -> int:
-    return -1 if view.option("layout", "").endswith("C") else 1
-
-
 def _linear(view: View) -> Form | None:
-    flat = view.rank == 2 or not view.option("flatten", True)
+    flat = view.rank == 2 or not view.option("flatten")
     template = PLAIN if flat else "$layer($0.flatten(1))" if view.rank > 2 else "$layer($0.unsqueeze(1))"
     arguments = [slot("in_features", view.shape(1)[1]), slot("out_features", view.shape(1)[0]), _bias(view)]
     is_column = len(view.node.inputs) > 2 and len(view.shape(2)) > 1
@@ -71,19 +68,19 @@ def _linear(view: View) -> Form | None:
 
 def _convolution(view: View) -> Form | None:
     """`Convolution` and `Deconvolution`."""
-    axis, transposed = _channel_axis(view), view.node.op == "Deconvolution"
-    stride, extra = view.per_axis("stride", 1), view.per_axis("adj", 0)
-    if any(view.node.entries("target_shape")) or any(size >= step for size, step in zip(extra, stride)):
+    axis, transposed = windows.channel_axis(view.node), view.node.op == "Deconvolution"
+    stride, extra = view.per_axis("stride"), view.per_axis("adj")
+    if windows.has_target_shape(view.node) or any(size >= step for size, step in zip(extra, stride)):
         return None
     arguments = [
         slot("in_channels", view.shape()[axis]),
         slot("out_channels", view.option("num_filter")),
-        option("kernel_size", _compact(view.per_axis("kernel", 1))),
+        option("kernel_size", _compact(view.per_axis("kernel"))),
         option("stride", _compact(stride), 1),
-        option("padding", _compact(view.per_axis("pad", 0)), 0),
+        option("padding", _compact(view.per_axis("pad")), 0),
         *[option("output_padding", _compact(extra), 0)] * transposed,
-        option("dilation", _compact(view.per_axis("dilate", 1)), 1),
-        option("groups", view.option("num_group", 1), 1),
+        option("dilation", _compact(view.per_axis("dilate")), 1),
+        option("groups", view.option("num_group"), 1),
         _bias(view),
     ]
     kind = f"Conv{'Transpose' * transposed}{view.rank - 2}d"
@@ -102,21 +99,21 @@ def _learnt_upsampling(view: View) -> Form | None:
 
 def _batch_norm(view: View) -> Form | None:
     # PyTorch's momentum weighs the batch. The written net knows the layers that keep their statistics by one of 0.
-    kept, momentum = bool(view.option("use_global_stats")), round(1 - view.option("momentum", 0.9), 9)
+    kept, momentum = view.option("use_global_stats"), round(1 - view.option("momentum"), 9)
     if view.option("output_mean_var") or not 2 <= view.rank <= 5 or not (kept or momentum):
         return None
-    axis = view.option("axis", 1)
+    axis = view.option("axis")
     template = _with_channels_at(1 if axis % view.rank == 1 else axis)
     if view.node.op == "_contrib_BatchNormWithReLU":
         template = (ABSORBING_RELU if view.option(ABSORBS_NAN) else "F.relu({})").format(template)
-    arguments = [slot("channels", view.shape(1)[0]), option("eps", _rounded(view.option("eps", 1e-3)), 1e-5)]
+    arguments = [slot("channels", view.shape(1)[0]), option("eps", _rounded(view.option("eps")), 1e-5)]
     arguments.append(option("momentum", 0.0 if kept else _rounded(momentum), 0.1))
     attributes = "weight", "bias", "running_mean", "running_var"
     form = _weighted(view, f"BatchNorm{max(view.rank - 2, 1)}d", arguments, attributes, template)
     if form is None or form.layer is None:
         return None
     weights = dict(form.layer.weights)
-    if view.option("fix_gamma", True):
+    if has_fixed_gamma(view.node):
         weights["weight"] = Weight(weights["weight"].name, np.ones_like, fixed=True)
         view.helpers.copy_of(fix_gamma)
     return attrs.evolve(form, layer=attrs.evolve(form.layer, weights=weights, keeps_statistics=kept))
@@ -128,24 +125,24 @@ def _rounded(number: float) -> float:
 
 
 def _layer_norm(view: View) -> Form | None:
-    axis = view.option("axis", -1)
+    axis = view.option("axis")
     template = PLAIN if axis % view.rank == view.rank - 1 else f"$layer($0.movedim({axis}, -1)).movedim(-1, {axis})"
-    arguments = [slot("features", view.shape(1)[0]), option("eps", view.option("eps", 1e-5), 1e-5)]
+    arguments = [slot("features", view.shape(1)[0]), option("eps", view.option("eps"), 1e-5)]
     return _weighted(view, "LayerNorm", arguments, template=template)
 
 
 def _group_norm(view: View) -> Form | None:
     """MXNet has a gamma and a beta for each group, and PyTorch for each channel."""
-    groups, channels = view.option("num_groups", 1), view.shape()[1]
+    groups, channels = view.option("num_groups"), view.shape()[1]
     spread = partial(np.repeat, repeats=channels // groups)
-    arguments = [slot("groups", groups), slot("channels", channels), option("eps", view.option("eps", 1e-5), 1e-5)]
+    arguments = [slot("groups", groups), slot("channels", channels), option("eps", view.option("eps"), 1e-5)]
     return _weighted(view, "GroupNorm", arguments, weight=spread, bias=spread)
 
 
 def _instance_norm(view: View) -> Form | None:
     if not 3 <= view.rank <= 5 or math.prod(view.shape()[2:]) == 1:
         return None
-    arguments = [slot("channels", view.shape()[1]), option("eps", view.option("eps", 1e-3), 1e-5), "affine=True"]
+    arguments = [slot("channels", view.shape()[1]), option("eps", view.option("eps"), 1e-5), "affine=True"]
     return _weighted(view, f"InstanceNorm{view.rank - 2}d", arguments)
 
 
@@ -165,14 +162,14 @@ def _prelu(view: View) -> Form | None:
 
 
 def _pooling(view: View) -> Form | None:
-    kind, axis = view.option("pool_type", "max").capitalize(), _channel_axis(view)
+    kind, axis = view.option("pool_type").capitalize(), windows.channel_axis(view.node)
     name, template, data = f"{kind}Pool{view.rank - 2}d", _with_channels_at(axis), view.node.inputs
-    convention = view.option("pooling_convention", "valid")
+    convention = view.option("pooling_convention")
     if kind not in ("Max", "Avg") or convention == "same":
         return None
     if view.option("global_pool"):
         return Form(template, data, Layer(f"Adaptive{name}", ["1"]))
-    kernel, stride, pad = view.per_axis("kernel", 1), view.per_axis("stride", 1), view.per_axis("pad", 0)
+    kernel, stride, pad = view.per_axis("kernel"), view.per_axis("stride"), view.per_axis("pad")
     arguments, full = (
         [option("kernel_size", _compact(kernel)), option("stride", _compact(stride))],
         convention == "full",
@@ -181,7 +178,7 @@ def _pooling(view: View) -> Form | None:
     if all(2 * edge <= size and (not full or step + edge <= size) for size, step, edge in zip(kernel, stride, pad)):
         arguments += [option("padding", _compact(pad), 0), option("ceil_mode", full, False)]
         if kind == "Avg":
-            arguments.append(option("count_include_pad", bool(view.option("count_include_pad", True)), True))
+            arguments.append(option("count_include_pad", view.option("count_include_pad"), True))
         return None if name == "AvgPool3d" and any(pad) else Form(template, data, Layer(name, arguments))
     if kind == "Avg" or axis != 1:
         return None
@@ -199,42 +196,32 @@ def _dropout(view: View) -> Form | None:
     if view.option("mode") == "always" or (shared and shared != list(range(2, view.rank))) or len(shared) > 3:
         return None
     kind = f"Dropout{len(shared)}d" if shared else "Dropout"
-    return Form(PLAIN, layer=Layer(kind, [slot("dropout", view.option("p", 0.5))]))
+    return Form(PLAIN, layer=Layer(kind, [slot("dropout", view.option("p"))]))
 
 
 def _local_response_norm(view: View) -> Form | None:
-    arguments = [slot("size", view.option("nsize")), option("alpha", view.option("alpha", 1e-4), 1e-4)]
-    arguments += [option("beta", view.option("beta", 0.75), 0.75), option("k", float(view.option("knorm", 2)), 1.0)]
+    arguments = [slot("size", view.option("nsize")), option("alpha", view.option("alpha"), 1e-4)]
+    arguments += [option("beta", view.option("beta"), 0.75), option("k", float(view.option("knorm")), 1.0)]
     return None if view.dtype == np.float16 else Form(PLAIN, layer=Layer("LocalResponseNorm", arguments))
 
 
-def _piece(vector: np.ndarray, start: int, shape: tuple[int, ...]) -> np.ndarray:
-    return vector[start : start + math.prod(shape)].reshape(shape)
+def _cut(piece: rnn.Piece, vector: np.ndarray) -> np.ndarray:
+    return vector[piece.start : piece.stop].reshape(piece.shape)
 
 
-def _rnn_weights(view: View, gates: int) -> dict[str, Weight] | None:
-    """MXNet has one vector of all matrices and then all biases. Gluon joins it from a Parameter for each."""
-    hidden, projected = view.option("state_size"), view.option("projection_size", 0)
-    directions = ("", "_reverse")[: 2 if view.option("bidirectional") else 1]
-    output = projected or hidden
-    matrices: dict[str, tuple[int, ...]] = {}
-    biases: dict[str, tuple[int, ...]] = {}
-    for level in range(view.option("num_layers")):
-        for cell in [f"l{level}{direction}" for direction in directions]:
-            matrices[f"weight_ih_{cell}"] = gates * hidden, output * len(directions) if level else view.shape()[2]
-            matrices[f"weight_hh_{cell}"] = gates * hidden, output
-            matrices |= {f"weight_hr_{cell}": (projected, hidden)} if projected else {}
-            biases |= dict.fromkeys([f"bias_ih_{cell}", f"bias_hh_{cell}"], (gates * hidden,))
-    shapes, vector = matrices | biases, view.node.inputs[1]
+def _rnn_weights(view: View) -> dict[str, Weight] | None:
+    """MXNet has one vector of all matrices and biases. Gluon joins it from a Parameter for each."""
+    pieces, vector = {}, view.node.inputs[1]
+    for piece in rnn.pieces(view.node, view.shape()[2]):
+        level, backward = divmod(piece.cell, rnn.directions(view.node))
+        pieces[f"{piece.name}_l{level}{'_reverse' * backward}"] = piece
     if view.is_parameter(vector):
-        starts = np.cumsum([0, *map(math.prod, shapes.values())])
-        pieces = [partial(_piece, start=start, shape=shape) for start, shape in zip(starts, shapes.values())]
-        return {key: Weight(vector.node.name, piece) for key, piece in zip(shapes, pieces)}
+        return {key: Weight(vector.node.name, partial(_cut, piece)) for key, piece in pieces.items()}
     parts = [part.node.inputs[0] if part.node.op.lower().endswith("reshape") else part for part in vector.node.inputs]
     if vector.node.op != "_rnn_param_concat" or not all(map(view.is_parameter, parts)):
         return None
-    fits = list(map(view.sizes.shape, parts)) == list(shapes.values())
-    return {key: Weight(part.node.name) for key, part in zip(shapes, parts)} if fits else None
+    fits = list(map(view.sizes.shape, parts)) == [piece.shape for piece in pieces.values()]
+    return {key: Weight(part.node.name) for key, part in zip(pieces, parts)} if fits else None
 
 
 def _is_zero(tensor: Tensor) -> bool:
@@ -244,16 +231,16 @@ def _is_zero(tensor: Tensor) -> bool:
 
 
 def _swaps_batch_and_time(node: Node | None) -> bool:
-    return node is not None and node.op == "SwapAxis" and {node.option("dim1", 0), node.option("dim2", 0)} == {0, 1}
+    return node is not None and node.op == "SwapAxis" and {node.option("dim1"), node.option("dim2")} == {0, 1}
 
 
 def _rnn(view: View) -> Form | None:
-    (kind, gates), node = _CELLS[view.option("mode")], view.node
-    weights, levels = _rnn_weights(view, gates), view.option("num_layers")
-    clipped = view.option("lstm_state_clip_min") is not None or view.option("lstm_state_clip_max") is not None
-    if weights is None or clipped or view.option("projection_size", 0) >= view.option("state_size"):
+    kind, node = _CELLS[view.option("mode")], view.node
+    weights, levels = _rnn_weights(view), view.option("num_layers")
+    projected = view.option("projection_size") or 0
+    if weights is None or rnn.clips(node) or projected >= view.option("state_size"):
         return None
-    data, states = node.inputs[0], node.inputs[2 : 4 if kind == "LSTM" else 3]
+    data, states = node.inputs[0], node.inputs[rnn.state_slots(node)]
     lengths = node.inputs[-1:] if view.option("use_sequence_length") else []
     readers = view.readers.get(Tensor(node), [])
     batch_first = not lengths and all(map(_swaps_batch_and_time, [data.node, *readers]))
@@ -263,9 +250,9 @@ def _rnn(view: View) -> Form | None:
         option("num_layers", levels, 1),
         *['nonlinearity="relu"'] * (view.option("mode") == "rnn_relu"),
         option("batch_first", batch_first, False),
-        option("dropout", float(view.option("p", 0) * (levels > 1)), 0.0),
-        option("bidirectional", bool(view.option("bidirectional")), False),
-        option("proj_size", view.option("projection_size", 0), 0),
+        option("dropout", float(view.option("p") * (levels > 1)), 0.0),
+        option("bidirectional", view.option("bidirectional"), False),
+        option("proj_size", projected, 0),
         _dtype(view.dtype),
     ]
     states = [] if all(map(_is_zero, states)) else states
@@ -308,7 +295,7 @@ _LAYERS: Mapping[str, Callable[[View], Form | None]] = {
     "FullyConnected": _linear,
     **dict.fromkeys(["Convolution", "Convolution_v1", "Deconvolution"], _convolution),
     "UpSampling": _learnt_upsampling,
-    **dict.fromkeys(BATCH_NORMS, _batch_norm),
+    **dict.fromkeys(traits.BATCH_NORM, _batch_norm),
     "LayerNorm": _layer_norm,
     "GroupNorm": _group_norm,
     "InstanceNorm": _instance_norm,
@@ -341,12 +328,12 @@ def layer_form(view: View) -> Form | None:
 
 def lone_layer(view: View) -> Layer | None:
     """The layer for a block that is nothing but this node. Within a `forward`, the node is a function's call."""
-    node, kind = view.node, view.option("act_type", "leaky" if view.node.op == "LeakyReLU" else view.node.op)
+    node, kind = view.node, view.node.function
     bounds = view.option("a_min"), view.option("a_max")
     if kind in _ACTIVATIONS and not view.option(ABSORBS_NAN):
         return Layer(_ACTIVATIONS[kind])
     if kind in ("leaky", "elu"):
-        return Layer("ELU" if kind == "elu" else "LeakyReLU", [slot("slope", view.option("slope", 0.25))])
+        return Layer("ELU" if kind == "elu" else "LeakyReLU", [slot("slope", view.option("slope"))])
     if node.op == "clip" and bounds == (0, 6):
         return Layer("ReLU6")
     return Layer("Flatten") if node.op == "Flatten" and view.rank > 1 else None

@@ -10,7 +10,7 @@ from fractions import Fraction
 import attrs
 import numpy as np
 
-from mxtrain.exporters.sizes import Formula, Sizes, dtypes_of, has_open_shape, shapes_of
+from mxtrain.exporters.sizes import Formula, Sizes, dtypes_of, shapes_of
 from mxtrain.exporters.torch.expressions import constant_form, own_form
 from mxtrain.exporters.torch.forms import Form, Layer, View
 from mxtrain.exporters.torch.helpers import Helpers
@@ -18,7 +18,7 @@ from mxtrain.exporters.torch.layers import cell_form, layer_form, lone_layer
 from mxtrain.exporters.torch.table import registered, table_form
 from mxtrain.exporters.tracing import PAUSED, Call, Path, Trace
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, upstream
-from mxtrain.graph.shapes import Spec, tensor_dtypes
+from mxtrain.graph.shapes import Spec, has_open_shape, tensor_dtypes
 
 # What MXNet names a node after, where that is not its operator
 _HINTS = r"plus|minus|mul|div|power|split|swapaxes|broadcast(axes|plus|minus)|stopgradient|identity|flip|cast|concat"

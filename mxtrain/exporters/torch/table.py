@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import attrs
 import torch
 import torch.nn.functional as F
 from torch import fx
@@ -20,7 +19,7 @@ from mxtrain.backends.torch.registry import REGISTERED
 from mxtrain.errors import InputError
 from mxtrain.exporters.torch.forms import Form, View
 from mxtrain.exporters.torch.text import identifier, literal, slot
-from mxtrain.graph.nodes import Graph, Node, Tensor, variable
+from mxtrain.graph.nodes import Graph, Node
 
 _TUPLES = ("SliceChannel", "_split_v2", "amp_multicast")  # Their functions return a tuple of even one output.
 # A module in memory lets MXNet compute these: Python of the user's, and detectors' sequential matching.
@@ -150,18 +149,13 @@ def check_operators(nodes: Iterable[Node]) -> None:
         )
 
 
-def _alone(node: Node) -> Graph:
-    """The node on variables, with all its outputs."""
-    alone = attrs.evolve(node, inputs=[variable(f"input{index}") for index in range(len(node.inputs))])
-    count = len(Graph([Tensor(alone)]).symbol().get_internals()) - len(node.inputs)
-    return Graph([Tensor(alone, index) for index in range(count)])
-
-
 class _Translated:
     """A node that has no source, for a module in memory."""
 
     def __init__(self, node: Node) -> None:
-        self._translation = Translation(_alone(node), {}, [f"input{index}" for index in range(len(node.inputs))])
+        self._translation = Translation(
+            Graph.parse(node.alone()), {}, [f"input{index}" for index in range(len(node.inputs))]
+        )
 
     def __call__(self, *inputs: torch.Tensor, training: bool) -> list[torch.Tensor]:
         faults = bounds.Faults()
@@ -173,7 +167,7 @@ class _Translated:
 def table_form(view: View, in_memory: bool, **given: str) -> Form:
     """The node as a call of its function. `given` holds the text of options that are not the node's own."""
     node, function = view.node, registered(view.node) or OPERATORS.get(view.node.op)
-    count, operands = len(_alone(node).outputs), [f"${index}" for index in range(len(node.inputs))]
+    count, operands = len(node.alone()), [f"${index}" for index in range(len(node.inputs))]
     unpacked = ", ".join(f"${index}" for index in range(count)) + "," * (count == 1)
     targets = unpacked if count > 1 or node.op in _TUPLES else ""
     try:

@@ -12,8 +12,9 @@ import attrs
 import mxnet as mx
 
 from mxtrain.errors import FormatError, InputError, ShapeError, listed
-from mxtrain.graph.kinds import rnn_states
 from mxtrain.graph.nodes import Graph
+from mxtrain.graph.options import literal
+from mxtrain.graph.rnn import rnn_states
 from mxtrain.keys import translate, under
 from mxtrain.params import Arrays, as_ndarray, match
 from mxtrain.runtime import gluon
@@ -147,7 +148,9 @@ class SessionSubject(Subject):
         layers = []
         for node in Graph.parse(self._session.symbol).nodes():
             if not node.is_variable:
-                options = [f"{key}={node.option(key)}" for key in _TELLING if node.option(key)]
+                # Checkpoints hold this text, so it has the options as they are written, and no defaults.
+                stated = {key: literal(node.options[key]) for key in _TELLING if key in node.options}
+                options = [f"{key}={value}" for key, value in stated.items() if value]
                 layers.append([node.name, " ".join([node.op, *options])])
         return layers
 

@@ -16,7 +16,8 @@ from mxtrain.backends.mxnet.corrections import (
     statistics,
     tensors,
 )
-from mxtrain.graph.rules import RELUS, Rule
+from mxtrain.graph import traits
+from mxtrain.graph.rules import Rule
 
 __all__ = ["ALL", "FIRST", "LAST", "SINGLE_LAST", "SINGLE_OPERATORS"]
 
@@ -32,4 +33,4 @@ ALL: tuple[Rule, ...] = FIRST + LAST
 # In place of LAST for one imperative call, which works in no planned memory
 SINGLE_LAST = (layers.PRELU, statistics.RULE, *memory.RULES, memory.OWN_INPUTS)
 # The operators whose calls may need a correction. The rule for `relu` needs the calls around it.
-SINGLE_OPERATORS = frozenset(name for rule in FIRST + SINGLE_LAST for name in rule.operators or ()) - RELUS
+SINGLE_OPERATORS = frozenset(name for rule in FIRST + SINGLE_LAST for name in rule.operators or ()) - traits.RELU

@@ -9,6 +9,7 @@ import attrs
 import mxnet as mx
 
 from mxtrain.backends.mxnet.corrections.parts import changed, fixed, has_gradient, outputs_like, part
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
 
@@ -58,9 +59,7 @@ def _setting(node: Node, index: int, names: Sequence[str], facts: Facts) -> Sett
 
 def _changed_bodies(node: Node, facts: Facts, rules: Sequence[Rule]) -> Iterator[tuple[int, list[str], mx.sym.Symbol]]:
     """Each body that the rules change: its index, the names of its inputs before, and the new body."""
-    for index, description in enumerate(node.subgraphs):
-        assert isinstance(description, dict)
-        body = mx.sym.load_json(json.dumps(description | {"attrs": {"mxnet_version": ["int", 10901]}}))
+    for index, body in enumerate(node.bodies()):
         graph, names = Graph.parse(body), body.list_inputs()
         if apply(rules, graph, _setting(node, index, names, facts)):
             yield index, names, graph.symbol()
@@ -107,4 +106,4 @@ def inside_bodies(rules: Callable[[], Sequence[Rule]]) -> Rule:
                     result.node.options[key] = str([after.index(before[place]) for place in node.entries(key)])
         return outputs_like(node, result, facts)
 
-    return Rule({"_foreach", *_SOURCES}, has_faulty_body, with_corrected_bodies)
+    return Rule(traits.CONTROL_FLOW, has_faulty_body, with_corrected_bodies)

@@ -18,9 +18,9 @@ from mxtrain.backends.mxnet.corrections.parts import (
     training_flag,
 )
 from mxtrain.errors import InputError
-from mxtrain.graph import heads
+from mxtrain.graph import heads, traits
 from mxtrain.graph.nodes import Node, Tensor, op
-from mxtrain.graph.rules import RELUS, Facts, Rule, is_half_of_softplus
+from mxtrain.graph.rules import Facts, Rule, is_half_of_softplus
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -63,7 +63,7 @@ def _selu(node: Node, facts: Facts) -> Tensor:
 
 def _has_negative_slope(node: Node, facts: Facts) -> bool:
     """Outside oneDNN, LeakyReLU tells its two sides apart by the output's sign."""
-    is_negative = node.option("act_type", "leaky") in ("leaky", "elu") and node.option("slope", 0.25) < 0
+    is_negative = node.option("act_type") in ("leaky", "elu") and node.option("slope") < 0
     return is_negative and has_gradient(node, facts) and not on_onednn(node, facts)
 
 
@@ -79,7 +79,7 @@ def _is_trained_rrelu(node: Node, facts: Facts) -> bool:
 
 
 def _rrelu(node: Node, facts: Facts) -> list[Tensor]:
-    x, low, high = node.inputs[0], node.option("lower_bound", 0.125), node.option("upper_bound", 0.334)
+    x, low, high = node.inputs[0], node.option("lower_bound"), node.option("upper_bound")
     noise = op("_random_uniform_like", fixed(x), low=(low - high) / 2, high=(high - low) / 2)
     slopes = fixed(op("_plus_scalar", op("elemwise_mul", noise, training_flag(x)), scalar=(low + high) / 2))
     return [op("elemwise_add", op("relu", x), op("elemwise_mul", _below_zero(x), slopes)), slopes]
@@ -116,7 +116,7 @@ def _can_be_plain_batch_norm(node: Node, facts: Facts) -> bool:
         return False
     if node.op == "BatchNorm_v1":
         return len(facts.shapes[node.inputs[0]]) not in (2, 4)
-    return node.option("ndev", 1) == 1
+    return node.option("ndev") == 1
 
 
 def _plain_batch_norm(node: Node, facts: Facts) -> Tensor:
@@ -144,7 +144,7 @@ def _has_probabilities(head: Node, facts: Facts) -> bool:
 
 def _should_ignore_probabilities(head: Node, facts: Facts) -> bool:
     """With probabilities as labels, SoftmaxOutput doesn't look at `use_ignore`."""
-    return bool(head.option("use_ignore")) and has_gradient(head, facts) and _has_probabilities(head, facts)
+    return head.option("use_ignore") and has_gradient(head, facts) and _has_probabilities(head, facts)
 
 
 def _without_ignored_positions(head: Node, facts: Facts) -> Tensor:
@@ -160,17 +160,17 @@ def _should_smooth_positions(head: Node, facts: Facts) -> bool:
 
 def _with_classes_last(head: Node, facts: Facts) -> Tensor:
     data, label = head.inputs
-    positions = math.prod(facts.shapes[data][2:]) if head.option("normalization", "null") == "null" else 1
+    positions = math.prod(facts.shapes[data][2:]) if head.option("normalization") == "null" else 1
     swapped = functools.partial(op, "SwapAxis", dim1=1, dim2=2)
     inputs = [swapped(op("Reshape", data, shape=(0, 0, -1))), op("Flatten", label)]
-    scale = head.option("grad_scale", 1) / positions
+    scale = head.option("grad_scale") / positions
     output = swapped(changed(head, inputs, multi_output=None, preserve_shape=True, grad_scale=scale))
     return op("reshape_like", output, fixed(data))
 
 
 def _has_out_grad(head: Node, facts: Facts) -> bool:
     """With `out_grad`, SoftmaxOutput multiplies by its own output, in place of the gradient from above."""
-    return bool(head.option("out_grad")) and has_gradient(head, facts)
+    return head.option("out_grad") and has_gradient(head, facts)
 
 
 def out_grad_refusal(name: str) -> InputError:
@@ -193,12 +193,12 @@ RULES = (
     Rule({"LeakyReLU"}, _has_negative_slope, _by_sides),
     Rule({"LeakyReLU"}, _is_trained_rrelu, _rrelu),
     Rule({"Dropout"}, _drops_everything, _zeros_in_training),
-    Rule(RELUS, is_half_of_softplus, _relu_with_half_a_slope_at_zero),
+    Rule(traits.RELU, is_half_of_softplus, _relu_with_half_a_slope_at_zero),
     Rule({"_contrib_BatchNormWithReLU"}, always, _relu_apart),
     Rule({"BatchNorm_v1", "_contrib_SyncBatchNorm"}, _can_be_plain_batch_norm, _plain_batch_norm),
     Rule({"SoftmaxActivation"}, _is_faulty_softmax_activation, _softmax),
     Rule({"softmax_cross_entropy"}, always, _cross_entropy),
-    Rule(heads.SOFTMAX, _has_out_grad, _without_out_grad),
-    Rule(heads.SOFTMAX, _should_ignore_probabilities, _without_ignored_positions),
-    Rule(heads.SOFTMAX, _should_smooth_positions, _with_classes_last),
+    Rule(traits.SOFTMAX_HEAD, _has_out_grad, _without_out_grad),
+    Rule(traits.SOFTMAX_HEAD, _should_ignore_probabilities, _without_ignored_positions),
+    Rule(traits.SOFTMAX_HEAD, _should_smooth_positions, _with_classes_last),
 )

@@ -75,7 +75,7 @@ def _batch_norm_has_blocked_layout(norm: Node, facts: Facts) -> bool:
     """BatchNorm reshapes its tensors to 4-D, with the channels on axis 1, and fails if they are blocked."""
     if not _may_be_blocked(norm.inputs[0], facts) and not _may_be_blocked(Tensor(norm), facts):
         return False
-    return len(facts.shapes[norm.inputs[0]]) != 4 or norm.option("axis", 1) != 1
+    return len(facts.shapes[norm.inputs[0]]) != 4 or norm.option("axis") != 1
 
 
 def _normalises_one_pixel(norm: Node, facts: Facts) -> bool:
@@ -89,7 +89,7 @@ def _normalises_one_pixel(norm: Node, facts: Facts) -> bool:
 def _softmax_has_blocked_layout(node: Node, facts: Facts) -> bool:
     """oneDNN's softmax of the last axis needs its output in the input's layout, and gets that only in place."""
     is_blocked = _may_be_blocked(node.inputs[0], facts)
-    return is_blocked and node.option("axis", -1) in (-1, len(facts.shapes[node.inputs[0]]) - 1)
+    return is_blocked and node.option("axis") in (-1, len(facts.shapes[node.inputs[0]]) - 1)
 
 
 def _rnn_has_blocked_layout(rnn: Node, facts: Facts) -> bool:
@@ -119,7 +119,7 @@ def _joins_in_swapped_order(concat: Node, facts: Facts) -> bool:
     first, joined = (facts.shapes.get(tensor, ()) for tensor in (concat.inputs[0], Tensor(concat)))
     if len(joined) not in (2, 4):
         return False
-    axis = concat.option("dim", 1) % len(joined)
+    axis = concat.option("dim") % len(joined)
     return axis > 0 and first[axis] == 1 and joined[axis] > joined[axis - 1] and on_onednn(concat, facts)
 
 
@@ -131,7 +131,7 @@ def _slices_channels(node: Node, facts: Facts) -> bool:
 def _pools_a_view(node: Node, facts: Facts) -> bool:
     """Max pooling of a view runs MXNet's own kernel, which doesn't tell oneDNN's backward where the maxima were."""
     is_view = node.inputs[0].node.name in facts.setting.views
-    return is_view and node.option("pool_type", "max") == "max" and has_gradient(node, facts) and on_onednn(node, facts)
+    return is_view and node.option("pool_type") == "max" and has_gradient(node, facts) and on_onednn(node, facts)
 
 
 def _is_accumulated(x: Tensor, facts: Facts) -> bool:

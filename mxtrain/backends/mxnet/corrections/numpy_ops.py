@@ -33,7 +33,7 @@ def _axes(node: Node, facts: Facts) -> tuple[int, ...]:
 def _as_result(kept: Tensor, node: Node, facts: Facts) -> Tensor:
     """A reduction's result, from one that has kept its axes."""
     result = kept if node.option("keepdims") else op("_np_squeeze", kept, axis=_axes(node, facts))
-    return op("Cast", result, dtype=node.options["dtype"]) if node.option("dtype") else result
+    return op("Cast", result, dtype=node.option("dtype")) if node.option("dtype") else result
 
 
 def _is_trained_reduction(node: Node, facts: Facts) -> bool:
@@ -50,14 +50,10 @@ def _moment(node: Node, facts: Facts) -> Tensor:
     """`var` and `std` have a gradient of 0."""
     x, reduced = node.inputs[0], functools.partial(op, axis=_axes(node, facts), keepdims=True)
     centred = op("broadcast_sub", x, reduced("mean", x))
-    count = math.prod(facts.shapes[x][axis] for axis in _axes(node, facts)) - node.option("ddof", 0)
+    count = math.prod(facts.shapes[x][axis] for axis in _axes(node, facts)) - node.option("ddof")
     if node.op == "_npi_std":
         return _as_result(op("_div_scalar", reduced("norm", centred), scalar=math.sqrt(count)), node, facts)
     return _as_result(op("_div_scalar", reduced("sum", op("square", centred)), scalar=count), node, facts)
-
-
-def _order(norm: Node) -> float:
-    return float(norm.option("ord", 2))
 
 
 def _is_faulty_norm(node: Node, facts: Facts) -> bool:
@@ -65,13 +61,13 @@ def _is_faulty_norm(node: Node, facts: Facts) -> bool:
 
     The infinity norm of a vector fails, and so does the nuclear norm of a tall matrix.
     """
-    if _order(node) == 0 or not _axes(node, facts):
+    if node.option("ord") == 0 or not _axes(node, facts):
         return False
-    return has_gradient(node, facts) or math.isinf(_order(node)) or node.option("flag") == _NUCLEAR
+    return has_gradient(node, facts) or math.isinf(node.option("ord")) or node.option("flag") == _NUCLEAR
 
 
 def _norm(node: Node, facts: Facts) -> Tensor:
-    x, axes, order = node.inputs[0], _axes(node, facts), _order(node)
+    x, axes, order = node.inputs[0], _axes(node, facts), node.option("ord")
     sizes, extreme = op("abs", x), "max" if order > 0 else "min"
     if node.option("flag") in (-2, 1) or (order == 2 and len(axes) == 1):  # Of the flattened array, or Frobenius's
         kept = op("norm", x, axis=axes, keepdims=True)
@@ -98,7 +94,7 @@ def _norm(node: Node, facts: Facts) -> Tensor:
 def _with_scalar_as_tensor(node: Node, facts: Facts) -> Tensor:
     kind, position = _WITH_TENSOR[node.op]
     inputs = list(node.inputs)
-    inputs.insert(position, op("_plus_scalar", op("zeros_like", inputs[-1]), scalar=node.options["scalar"]))
+    inputs.insert(position, op("_plus_scalar", op("zeros_like", inputs[-1]), scalar=node.option("scalar")))
     return op(kind, *inputs)
 
 
@@ -131,7 +127,7 @@ def _with_inputs_broadcast(matmul: Node, facts: Facts) -> Tensor:
 
 def _subscripts(einsum: Node, facts: Facts) -> tuple[list[str], str, dict[str, int]]:
     """A letter for each axis of each input and of the output, and the letters' sizes."""
-    text = einsum.options["subscripts"].replace(" ", "")
+    text = einsum.option("subscripts").replace(" ", "")
     given, arrow, result = text.partition("->")
     terms, shapes = given.split(","), [facts.shapes[x] for x in einsum.inputs]
     counts = [len(shape) - len(term.replace("...", "")) for term, shape in zip(terms, shapes, strict=True)]
@@ -182,8 +178,8 @@ def _for_one_column(node: Node, facts: Facts) -> Tensor:
 def _rotation(node: Node, facts: Facts) -> Tensor:
     """The backward pass of `rot90` turns the gradient further, and not back."""
     x = node.inputs[0]
-    first, second = (axis % len(facts.shapes[x]) for axis in node.option("axes", (0, 1)))
-    for _ in range(node.option("k", 1) % 4):
+    first, second = (axis % len(facts.shapes[x]) for axis in node.option("axes"))
+    for _ in range(node.option("k") % 4):
         x = op("SwapAxis", op("reverse", x, axis=second), dim1=first, dim2=second)
     return op("_copy", x)
 

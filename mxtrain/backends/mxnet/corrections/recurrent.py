@@ -12,11 +12,11 @@ from typing import NamedTuple
 import attrs
 
 from mxtrain.backends.mxnet.corrections.parts import has_gradient, joined, on_onednn, one_minus, part
+from mxtrain.graph import rnn
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 from mxtrain.graph.shapes import Shape
 
-_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _SATURATING = 1e9  # Added to a gate's input, this opens or shuts the gate for certain.
 
 
@@ -33,21 +33,16 @@ class _Weights(NamedTuple):
         return op("Reshape", flat, shape=self.shapes[index])
 
 
-def _pieces(tensor: Tensor, count: int, axis: int) -> list[Tensor]:
+def _split(tensor: Tensor, count: int, axis: int) -> list[Tensor]:
     split = op("SliceChannel", tensor, num_outputs=count, axis=axis).node
     return [Tensor(split, index) for index in range(count)]
-
-
-def _projects_or_clips(node: Node) -> bool:
-    options = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
-    return any(node.option(key) is not None for key in options)
 
 
 def _is_faulty(node: Node, facts: Facts) -> bool:
     if not facts.setting.on_cpu:
         return False
-    drops = facts.setting.training and node.option("p", 0) > 0 and node.option("num_layers") > 1
-    if drops or node.option("use_sequence_length") or _projects_or_clips(node):
+    drops = facts.setting.training and node.option("p") > 0 and node.option("num_layers") > 1
+    if drops or node.option("use_sequence_length") or rnn.projects_or_clips(node):
         return True
     return has_gradient(node, facts) and not on_onednn(node, facts)
 
@@ -80,18 +75,15 @@ class _Stack:
             return part(steps, 0, -1, None)
         return op("expand_dims", self.by_length("SequenceLast", steps), axis=0)
 
-    def weights(self, directions: int) -> list[_Weights]:
-        """The parameter vector holds the matrices of every layer and direction, and then their biases."""
-        gates, projected = _GATES[self.mode] * self.size, self.node.option("projection_size", 0)
-        width, count = projected or self.size, directions * self.node.option("num_layers")
-        inputs = [self.facts.shapes[self.node.inputs[0]][2]] * directions + [directions * width] * (count - directions)
-        parameters, start, found = self.node.inputs[1], 0, []
-        biases = _pieces(part(parameters, 0, -2 * gates * count, None), count, axis=0)
-        for size, bias in zip(inputs, biases, strict=True):
-            shapes: list[Shape] = [(gates, size), (gates, width), *[(width, self.size)] * bool(projected)]
-            end = start + sum(map(math.prod, shapes))
-            found.append(_Weights(part(parameters, 0, start, end), shapes, bias))
-            start = end
+    def weights(self) -> list[_Weights]:
+        parameters, pieces = self.node.inputs[1], rnn.pieces(self.node, self.facts.shapes[self.node.inputs[0]][2])
+        matrices = [piece for piece in pieces if len(piece.shape) == 2]
+        biases = _split(part(parameters, 0, matrices[-1].stop, None), matrices[-1].cell + 1, axis=0)
+        found = []
+        for cell, bias in enumerate(biases):
+            own = [piece for piece in matrices if piece.cell == cell]
+            flat = part(parameters, 0, own[0].start, own[-1].stop)
+            found.append(_Weights(flat, [piece.shape for piece in own], bias))
         return found
 
     def fused(self, x: Tensor, weights: _Weights, initial: list[Tensor]) -> list[Tensor]:
@@ -111,14 +103,14 @@ class _Stack:
 
     def unrolled(self, x: Tensor, weights: _Weights, initial: list[Tensor]) -> list[Tensor]:
         """One layer in one direction, step by step."""
-        steps, biases = self.facts.shapes[self.node.inputs[0]][0], _pieces(weights.biases, 2, axis=0)
+        steps, biases = self.facts.shapes[self.node.inputs[0]][0], _split(weights.biases, 2, axis=0)
         matrices = [op("transpose", weights.matrix(index)) for index in range(len(weights.shapes))]
 
         def affine(x: Tensor, index: int) -> Tensor:
             return op("broadcast_add", op("dot", x, matrices[index]), biases[index])
 
         history = [initial]
-        for from_input in _pieces(affine(x, 0), steps, axis=0):
+        for from_input in _split(affine(x, 0), steps, axis=0):
             state, *cell = self.step(from_input, affine(history[-1][0], 1), history[-1])
             history.append([op("dot", state, matrices[2]) if matrices[2:] else state, *cell])
         sequences = [joined(states, 0) for states in zip(*history[1:])]
@@ -127,14 +119,14 @@ class _Stack:
     def step(self, from_input: Tensor, from_state: Tensor, states: list[Tensor]) -> list[Tensor]:
         total = op("elemwise_add", from_input, from_state)
         if self.mode == "lstm":
-            enter, forget, _, leave = _pieces(op("sigmoid", total), 4, axis=2)
+            enter, forget, _, leave = _split(op("sigmoid", total), 4, axis=2)
             candidate = op("tanh", part(total, 2, 2 * self.size, 3 * self.size))
             cell = op("elemwise_add", op("elemwise_mul", forget, states[1]), op("elemwise_mul", enter, candidate))
             for key, bound in (("lstm_state_clip_min", "_maximum_scalar"), ("lstm_state_clip_max", "_minimum_scalar")):
                 cell = cell if self.node.option(key) is None else op(bound, cell, scalar=self.node.option(key))
             return [op("elemwise_mul", leave, op("tanh", cell)), cell]
         if self.mode == "gru":
-            reset, update = _pieces(op("sigmoid", part(total, 2, 0, 2 * self.size)), 2, axis=2)
+            reset, update = _split(op("sigmoid", part(total, 2, 0, 2 * self.size)), 2, axis=2)
             new, old = (part(tensor, 2, 2 * self.size, None) for tensor in (from_input, from_state))
             candidate = op("tanh", op("elemwise_add", new, op("elemwise_mul", reset, old)))
             return [op("elemwise_add", candidate, op("elemwise_mul", update, op("elemwise_sub", states[0], candidate)))]
@@ -142,12 +134,12 @@ class _Stack:
 
 
 def _split_into_layers(node: Node, facts: Facts) -> list[Tensor]:
-    stack, directions = _Stack(node, facts), 2 if node.option("bidirectional") else 1
-    run = stack.fused if on_onednn(node, facts) and not _projects_or_clips(node) else stack.unrolled
-    weights, states = stack.weights(directions), node.inputs[2 : 4 if stack.mode == "lstm" else 3]
+    stack, directions = _Stack(node, facts), rnn.directions(node)
+    run = stack.fused if on_onednn(node, facts) and not rnn.projects_or_clips(node) else stack.unrolled
+    weights, states = stack.weights(), node.inputs[rnn.state_slots(node)]
     x, finals = stack.by_length("SequenceMask", node.inputs[0]), []
     for layer in range(node.option("num_layers")):
-        if layer and node.option("p", 0) > 0:
+        if layer and node.option("p") > 0:
             x = op("Dropout", x, p=node.option("p"))
         outputs = []
         for backward in range(directions):

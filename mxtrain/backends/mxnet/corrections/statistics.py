@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from mxtrain.backends.mxnet.corrections.parts import changed, fixed, has_gradient, outputs_like
-from mxtrain.graph.kinds import BATCH_NORMS
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import PREFIX, Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
@@ -26,19 +26,19 @@ def _updates_in_backward(norm: Node, facts: Facts) -> bool:
 def _misses_or_reorders_updates(norm: Node, facts: Facts) -> bool:
     if not _updates_in_backward(norm, facts):
         return False
-    users = [reader for reader in facts.readers[norm.inputs[3]] if reader and reader.op in BATCH_NORMS]
+    users = [reader for reader in facts.readers[norm.inputs[3]] if reader and reader.op in traits.BATCH_NORM]
     return facts.setting.is_call or len(users) > 1 or not has_gradient(norm, facts)
 
 
 def _share(norm: Node) -> float:
     """The batch's weight in the running average, rounded as MXNet rounds it."""
-    return float(1 - np.float32(norm.option("momentum", 0.9)))
+    return float(1 - np.float32(norm.option("momentum")))
 
 
 def _variance(norm: Node) -> Tensor:
     if norm.op in _WITH_VARIANCE:
         return Tensor(norm, 2)
-    return op("_minus_scalar", op("_power_scalar", Tensor(norm, 2), scalar=-2), scalar=norm.option("eps", 1e-3))
+    return op("_minus_scalar", op("_power_scalar", Tensor(norm, 2), scalar=-2), scalar=norm.option("eps"))
 
 
 def _assigned(state: Tensor, kept: float, share: float, term: Tensor, after: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _with_updates_in_forward(norm: Node, facts: Facts) -> list[Tensor]:
         updated = _assigned(state, 1, _share(norm), step, updated)
 
     # MXNet computes only what an output depends on. This reshape changes nothing, but depends on the updates.
-    axis = norm.option("axis", 1) % len(facts.shapes[norm.inputs[0]])
+    axis = norm.option("axis") % len(facts.shapes[norm.inputs[0]])
     output = op("reshape_like", still, fixed(updated), lhs_begin=axis, lhs_end=axis + 1)
     output.node.name = norm.name and f"{PREFIX}updated_{norm.name}"
     return [output, *outputs_like(norm, still, facts)[1:]]
@@ -84,4 +84,4 @@ def updates_as_outputs(facts: Facts) -> None:
         norm.options["momentum"] = "1"
 
 
-RULE = Rule(BATCH_NORMS, _misses_or_reorders_updates, _with_updates_in_forward)
+RULE = Rule(traits.BATCH_NORM, _misses_or_reorders_updates, _with_updates_in_forward)

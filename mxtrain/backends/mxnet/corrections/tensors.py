@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from mxtrain.backends.mxnet.corrections.parts import changed, equals, fixed, has_gradient, one_minus, outputs_like, part
-from mxtrain.graph import heads
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
 # The operators that add up many values in the dtype of their input
-_ACCUMULATING = heads.SOFTMAX | {
+_ACCUMULATING = traits.SOFTMAX_HEAD | {
     *("sum", "nansum", "mean", "prod", "nanprod", "norm", "moments", "softmax", "log_softmax", "softmin"),
     *("L2Normalization", "LayerNorm", "GroupNorm", "_contrib_AdaptiveAvgPooling2D"),
     *("_npi_mean", "_npi_var", "_npi_std", "_npi_norm", "_np_cumsum"),
@@ -40,7 +40,7 @@ def _product_around_zeros(node: Node, facts: Facts) -> Tensor:
 
 def _is_trained_l2_norm(node: Node, facts: Facts) -> bool:
     """The gradient of the norm of zeros is 0 / 0."""
-    return node.option("ord", 2) == 2 and has_gradient(node, facts)
+    return node.option("ord") == 2 and has_gradient(node, facts)
 
 
 def _l2_norm_without_zeros(node: Node, facts: Facts) -> Tensor:
@@ -85,7 +85,7 @@ def _trains_last_step(node: Node, facts: Facts) -> bool:
 
 
 def _last_step(node: Node, facts: Facts) -> Tensor:
-    axis = node.option("axis", 0)
+    axis = node.option("axis")
     return op("squeeze", part(node.inputs[0], axis, -1, None), axis=axis)
 
 
@@ -98,12 +98,12 @@ def _with_indices_from_the_start(node: Node, facts: Facts) -> Tensor:
 
 
 def _has_negative_axis(node: Node, facts: Facts) -> bool:
-    return bool(np.min(node.option("axis")) < 0)
+    return min(node.option("axis")) < 0
 
 
 def _with_axes_from_the_start(node: Node, facts: Facts) -> Tensor:
     rank = len(facts.shapes[node.inputs[0]])
-    return changed(node, axis=tuple(int(axis) % rank for axis in np.ravel(node.option("axis"))))
+    return changed(node, axis=tuple(axis % rank for axis in node.option("axis")))
 
 
 def _sorts_by_default(node: Node, facts: Facts) -> bool:

@@ -17,7 +17,8 @@ from mxtrain.backends.torch.context import tape
 from mxtrain.backends.torch.context.executor import CardExecutor, reused
 from mxtrain.backends.torch.context.inference import Form, infer
 from mxtrain.errors import listed
-from mxtrain.graph.nodes import Graph
+from mxtrain.graph.kinds import storage_type
+from mxtrain.graph.nodes import Graph, variable_options
 from mxtrain.runtime.gpus import OperatorError, wrap
 
 Groups = Mapping[str, mx.Context] | None
@@ -69,7 +70,7 @@ def _bind(
 def _storage_types(symbol: mx.sym.Symbol, bind_on_host: Callable[[], Executor], given: object) -> dict[str, str]:
     """The sparse arguments and, as "grad of NAME", gradients. Only binding makes MXNet infer those."""
     sparse = given or any(
-        node.options.get("__storage_type__", "0") != "0" or node.option("sparse_grad") or "Sparse" in node.op
+        storage_type(node) != "default" or node.option("sparse_grad") or "Sparse" in node.op
         for node in Graph.parse(symbol).nodes()
     )
     if not sparse:
@@ -98,7 +99,7 @@ def _simple_bind(
         return original(symbol, ctx, grad_req, type_dict, stype_dict, group2ctx, *sharing, **shapes)
     device_of(card)
     names, state_names = symbol.list_arguments(), symbol.list_auxiliary_states()
-    variables = {node.name: node.options for node in Graph.parse(symbol).nodes() if node.is_variable}
+    variables = variable_options(symbol)
     sizes = {name: shape for name, shape in shapes.items() if isinstance(shape, tuple) and name in variables}
     codes = {name: _DTYPE_NP_TO_MX.get(np.dtype(dtype).type) for name, dtype in (type_dict or {}).items()}
     dtypes = {name: DTYPES[code] for name, code in codes.items() if code is not None and name in variables}

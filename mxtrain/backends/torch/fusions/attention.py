@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from mxtrain.backends.torch.fusions.matching import Chain, Fused, Readers
 from mxtrain.backends.torch.operators.shaping import reshaped_sizes
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Node, Tensor
 
 _PRODUCTS = ("batch_dot", "_linalg_gemm2")
@@ -21,12 +22,10 @@ _INTERLEAVED = {
     "_contrib_interleaved_matmul_selfatt_valatt": "_contrib_interleaved_matmul_selfatt_qk",
     "_contrib_interleaved_matmul_encdec_valatt": "_contrib_interleaved_matmul_encdec_qk",
 }
-_SUMS = ("elemwise_add", "broadcast_add", "_npi_add")
-_FACTORS = ("elemwise_mul", "broadcast_mul")
+_SUMS = traits.ADD - {"add_n"}  # Of two tensors
+_SCALING = traits.TIMES_SCALAR | traits.OVER_SCALAR
+_COPYING = traits.REARRANGING | {"broadcast_axis", "broadcast_to", "tile", "repeat"}
 _SCORES = (*_PRODUCTS, *_INTERLEAVED.values())
-_SCALING = ("_mul_scalar", "_div_scalar", "_npi_multiply_scalar", "_npi_true_divide_scalar")
-_REARRANGING = ("Reshape", "expand_dims", "broadcast_axis", "broadcast_to", "transpose", "Cast", "tile", "repeat")
-_COMPARING = ("lesser", "greater", "equal", "logical")
 _EXCLUDING = -1e4  # A score this low gets no weight.
 Sizes = tuple[int, ...]
 
@@ -38,7 +37,7 @@ class _Reshape:
 
     @classmethod
     def of(cls, node: Node | None) -> _Reshape:
-        return cls(node.entries("shape"), bool(node.option("reverse"))) if node else cls()
+        return cls(node.entries("shape"), node.option("reverse")) if node else cls()
 
     def sizes(self, shape: Sequence[int]) -> Sizes:
         sizes = reshaped_sizes(tuple(shape), self.codes, self.reverse) if self.codes else tuple(shape)
@@ -120,19 +119,15 @@ def _is_scores(tensor: Tensor) -> bool:
 
 def _is_binary(tensor: Tensor) -> bool:
     node = tensor.node
-    if node.op in _REARRANGING:
+    if node.op in _COPYING:
         return _is_binary(node.inputs[0])
-    return any(word in node.op for word in _COMPARING) or (node.op in _FACTORS and all(map(_is_binary, node.inputs)))
+    return node.op in traits.BINARY_RESULT or (node.op in traits.MULTIPLY and all(map(_is_binary, node.inputs)))
 
 
 def _is_excluding(tensor: Tensor) -> bool:
     """Whether it is `ones_like(...) * -1e18`, or some such."""
     node = tensor.node
-    return (
-        node.op == "_mul_scalar"
-        and node.inputs[0].node.op == "ones_like"
-        and float(node.options["scalar"]) <= _EXCLUDING
-    )
+    return node.op == "_mul_scalar" and node.inputs[0].node.op == "ones_like" and node.option("scalar") <= _EXCLUDING
 
 
 def _splits_heads(node: Node | None) -> bool:
@@ -147,22 +142,22 @@ def _splits_heads(node: Node | None) -> bool:
 
 
 def _is_product(node: Node, transposed: bool) -> bool:
-    plain = not node.option("transpose_a") and node.option("alpha", 1) == 1 and node.option("axis", -2) == -2
-    return node.op in _PRODUCTS and plain and bool(node.option("transpose_b")) == transposed
+    plain = not node.option("transpose_a") and node.option("alpha") == 1 and node.option("axis") == -2
+    return node.op in _PRODUCTS and plain and node.option("transpose_b") == transposed
 
 
 def _take_weights(chain: Chain, attention: _Attention) -> list[Tensor] | None:
     """Walk from the weights to the scores. Returns the mask, if any, or None if this is no attention."""
     reshape = chain.take("Reshape")
     if dropout := chain.take("Dropout"):
-        attention.dropout = dropout.option("p", 0.5)
+        attention.dropout = dropout.option("p")
         if dropout.entries("axes") or dropout.option("mode") == "always" or attention.dropout >= 1:
             return None
     reshape = reshape or chain.take("Reshape")
-    factor, softmax = chain.take(*_FACTORS), chain.take("softmax")
-    if not softmax or softmax.option("axis", -1) != -1 or softmax.option("dtype"):
+    factor, softmax = chain.take(*traits.MULTIPLY), chain.take("softmax")
+    if not softmax or softmax.option("axis") != -1 or softmax.option("dtype"):
         return None
-    masks, temperature = list(softmax.inputs[1:]), softmax.option("temperature", 1.0)
+    masks, temperature = list(softmax.inputs[1:]), softmax.option("temperature")
     added_first = chain.tensor.node.op in _SUMS and not _is_scores(chain.tensor.node.inputs[0])
     if masks:
         attention.mask, attention.empty_rows_are_zero = "lengths", True

@@ -9,6 +9,7 @@ import torch
 from mxtrain.backends.torch.fusions.matching import Fused, Readers
 from mxtrain.backends.torch.operators.layers import convolution
 from mxtrain.backends.torch.operators.normalization import batch_norm
+from mxtrain.graph import windows
 from mxtrain.graph.nodes import Node
 
 
@@ -24,10 +25,10 @@ def _convolution(
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
-    stride: tuple[int, ...] = (),
-    pad: tuple[int, ...] = (),
-    dilate: tuple[int, ...] = (),
-    num_group: int = 1,
+    stride: tuple[int, ...],
+    pad: tuple[int, ...],
+    dilate: tuple[int, ...],
+    num_group: int,
 ) -> torch.Tensor:
     """The layers that follow keep the layout, so a net converts its images once."""
     if data.ndim == 4 and data.shape[1] > 1 and _prefers_channels_last(data):
@@ -54,10 +55,10 @@ def batch_norm_of_pass(
     mean: torch.Tensor,
     variance: torch.Tensor,
     *,
-    eps: float = 1e-3,
-    momentum: float = 0.9,
-    fix_gamma: bool = True,
-    place: int = 0,
+    eps: float,
+    momentum: float,
+    fix_gamma: bool,
+    place: int,
     training: bool,
     running_variances: Variances | None,
 ) -> torch.Tensor:
@@ -72,10 +73,10 @@ def batch_norm_of_pass(
 
 
 def match(node: Node, readers: Readers) -> Fused | None:
-    if node.op == "Convolution" and not node.option("layout", "").endswith("C"):
+    if node.op == "Convolution" and windows.channel_axis(node) == 1:
         return Fused([node], node.inputs, _convolution)
     if node.op != "BatchNorm" or node.option("use_global_stats") or node.option("output_mean_var"):
         return None
     variance = node.inputs[4]
     is_own = variance.node.is_variable and len(readers[variance]) == 1
-    return Fused([node], node.inputs, batch_norm_of_pass) if is_own and node.option("axis", 1) == 1 else None
+    return Fused([node], node.inputs, batch_norm_of_pass) if is_own and node.option("axis") == 1 else None

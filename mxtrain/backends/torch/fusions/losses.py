@@ -14,21 +14,23 @@ from mxtrain.backends.torch.operators.dtypes import widened
 from mxtrain.backends.torch.operators.heads import Head, learns
 from mxtrain.backends.torch.operators.indexing import in_range
 from mxtrain.backends.torch.registry import REGISTERED
-from mxtrain.graph.heads import MAKE_LOSS, origin
+from mxtrain.graph import traits
+from mxtrain.graph.heads import origin
 from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.graph.rules import unsigned
 
 
 def match_cross_entropy(node: Node, readers: Readers) -> Fused | None:
     """Gluon's `-pick(log_softmax(scores), label)`."""
-    if node.op not in ("negative", "_npi_negative", "_mul_scalar") or node.option("scalar", -1) != -1:
+    if unsigned(Tensor(node)).node is node:
         return None
     chain = Chain(node.inputs[0], readers)
     pick = chain.take("pick")
     softmax = pick and chain.take("log_softmax")
-    if not pick or not softmax or softmax.option("temperature", 1) != 1 or softmax.option("dtype"):
+    if not pick or not softmax or softmax.option("temperature") != 1 or softmax.option("dtype"):
         return None
-    axis, keepdims, mode = softmax.option("axis", -1), pick.option("keepdims"), pick.option("mode", "clip")
-    if pick.option("axis", -1) != axis:
+    axis, keepdims, mode = softmax.option("axis"), pick.option("keepdims"), pick.option("mode")
+    if pick.option("axis") != axis:
         return None
 
     def cross_entropy(scores: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
@@ -41,7 +43,7 @@ def match_cross_entropy(node: Node, readers: Readers) -> Fused | None:
     return Fused([*chain.nodes, node], [chain.tensor, pick.inputs[1]], cross_entropy)
 
 
-def _make_loss(data: torch.Tensor, *, grad_scale: float = 1.0, normalization: str = "null") -> torch.Tensor:
+def _make_loss(data: torch.Tensor, *, grad_scale: float, normalization: str) -> torch.Tensor:
     output = widened(data.detach())
     rows = math.prod(data.shape[:-1]) if normalization == "batch" else 1
     return Head.apply(data, output, full_like(output, grad_scale / rows), False) if learns(data) else output
@@ -49,7 +51,7 @@ def _make_loss(data: torch.Tensor, *, grad_scale: float = 1.0, normalization: st
 
 def match_make_loss(node: Node, readers: Readers) -> Fused | None:
     """Its gradient is a constant."""
-    is_constant = node.op in MAKE_LOSS and node.option("normalization") != "valid"
+    is_constant = node.op in traits.MAKE_LOSS and node.option("normalization") != "valid"
     return Fused([node], node.inputs, _make_loss) if is_constant else None
 
 
@@ -59,7 +61,7 @@ def match_mean(node: Node, readers: Readers) -> Fused | None:
     total = chain and chain.take("sum")
     if not chain or not total or total.options:
         return None
-    factor = float(node.options["scalar"])
+    factor = node.option("scalar")
 
     def mean(losses: torch.Tensor) -> torch.Tensor:
         return (losses.mean() if math.isclose(factor * losses.numel(), 1) else losses.sum() * factor).reshape(1)
@@ -71,11 +73,11 @@ def softmax_head(
     data: torch.Tensor,
     label: torch.Tensor,
     *,
-    grad_scale: float = 1.0,
-    ignore_label: float = -1,
-    multi_output: bool = False,
-    use_ignore: bool = False,
-    normalization: str = "null",
+    grad_scale: float,
+    ignore_label: float,
+    multi_output: bool,
+    use_ignore: bool,
+    normalization: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SoftmaxOutput, and the labels' log-probabilities as (rows, positions)."""
     rows = data.shape[0] if multi_output else label.numel()

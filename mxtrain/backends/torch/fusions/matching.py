@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Node, Tensor
 
 Readers: TypeAlias = Mapping[Tensor, Sequence[Node | None]]
@@ -44,13 +45,13 @@ class Chain:
         """Step over multiplications and divisions by numbers, and return what they come to."""
         factor = 1.0
         while True:
-            if self.take("negative", "_npi_negative", shape_readers=shape_readers):
+            if self.take(*traits.NEGATE, shape_readers=shape_readers):
                 factor = -factor
-            elif node := self.take("_mul_scalar", "_npi_multiply_scalar", shape_readers=shape_readers):
-                factor *= float(node.options["scalar"])
+            elif node := self.take(*traits.TIMES_SCALAR, shape_readers=shape_readers):
+                factor *= node.option("scalar")
             elif self.tensor.node.option("scalar") and (
-                node := self.take("_div_scalar", "_npi_true_divide_scalar", shape_readers=shape_readers)
+                node := self.take(*traits.OVER_SCALAR, shape_readers=shape_readers)
             ):
-                factor /= float(node.options["scalar"])
+                factor /= node.option("scalar")
             else:
                 return factor

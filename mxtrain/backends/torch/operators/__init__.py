@@ -3,7 +3,7 @@
 A function takes a node's inputs by position. Its keyword-only parameters get the node's options of the same names,
 so their defaults are MXNet's; `training` and `device` get those of the pass. The number of a `_scalar` operator comes
 as a last operand. `mxtrain convert` copies these functions into one file, so their names are unique across modules,
-and they use nothing but PyTorch, the standard library and each other.
+and they use nothing but PyTorch, the standard library and plain functions.
 """
 
 from __future__ import annotations

@@ -16,6 +16,10 @@ def zeros(*, shape: tuple[int, ...], dtype: str = "float32", device: torch.devic
     return torch.zeros(shape, dtype=torch_dtype(dtype), device=device)
 
 
+def float_zeros(*, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device=device)
+
+
 def ones(*, shape: tuple[int, ...], dtype: str = "float32", device: torch.device) -> Tensor:
     return torch.ones(shape, dtype=torch_dtype(dtype), device=device)
 
@@ -64,7 +68,7 @@ def linspace(
 
 OPERATORS: Mapping[str, Operator] = {
     "_zeros": zeros,
-    "_zeros_without_dtype": zeros,
+    "_zeros_without_dtype": float_zeros,
     "_ones": ones,
     "_full": full,
     "_eye": eye,

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtrain.backends.torch.registry import Operator
+from mxtrain.graph.windows import padding_for_target
 
 
 def fully_connected(data: Tensor, weight: Tensor, bias: Tensor | None = None, *, flatten: bool = True) -> Tensor:
@@ -72,8 +73,7 @@ def deconvolution(
         return in_layout(output, layout)
     output = convolve(data, weight, stride=stride, groups=num_group, dilation=dilate or 1)
     if any(target_shape):
-        excess = [size - target for size, target in zip(output.shape[2:], target_shape)]
-        pad, adj = tuple((size + 1) // 2 for size in excess), tuple(size % 2 for size in excess)
+        pad, adj = padding_for_target(output.shape[2:], target_shape)
     output = pad_ends(output, [-size for size in pad], [extra - size for extra, size in zip(adj, pad)])
     return in_layout(output if bias is None else output + bias.reshape(-1, *[1] * rank), layout)
 

@@ -145,7 +145,9 @@ def image_to_tensor(data: Tensor) -> Tensor:
     return data.movedim(-1, -3).float() / 255
 
 
-def normalize_image(data: Tensor, *, mean: tuple[float, ...] = (0.0,), std: tuple[float, ...] = (1.0,)) -> Tensor:
+def normalize_image(
+    data: Tensor, *, mean: tuple[float, ...] = (0, 0, 0, 0), std: tuple[float, ...] = (1, 1, 1, 1)
+) -> Tensor:
     centre, spread = [constant(list(values[: data.shape[-3]]), data.dtype, data.device) for values in (mean, std)]
     return (data - centre[:, None, None]) / spread[:, None, None]
 

@@ -11,27 +11,18 @@ from torch import Tensor
 
 from mxtrain.backends.torch.operators.indexing import sequence_mask, sequence_reverse
 from mxtrain.backends.torch.registry import Operator
+from mxtrain.graph.rnn import rnn_layout
 
 
 def rnn_weights(
     parameters: Tensor, mode: str, input_size: int, state_size: int, projection_size: int, layers: int, directions: int
 ) -> list[list[Tensor]]:
-    """Cut MXNet's vector, which has all matrices and then all biases, into PyTorch's list for each cell."""
-    gates = {"lstm": 4, "gru": 3}.get(mode, 1) * state_size
-    output_size, cells = projection_size or state_size, layers * directions
-    shapes: list[tuple[int, ...]] = []
-    for cell in range(cells):
-        shapes += [(gates, input_size if cell < directions else output_size * directions), (gates, output_size)]
-        if projection_size:
-            shapes.append((projection_size, state_size))
-    count = len(shapes) // cells
-    shapes += [(gates,)] * (2 * cells)
-    parts = [part.view(shape) for part, shape in zip(parameters.split([math.prod(size) for size in shapes]), shapes)]
-    weights = []
-    for cell in range(cells):
-        matrices, first_bias = parts[cell * count : (cell + 1) * count], cells * count + 2 * cell
-        weights.append([*matrices[:2], *parts[first_bias : first_bias + 2], *matrices[2:]])
-    return weights
+    """Cut MXNet's vector into PyTorch's list for each cell, in which a projection comes after the biases."""
+    pieces = rnn_layout(mode, input_size, state_size, projection_size, layers, directions)
+    parts = parameters.split([math.prod(shape) for _, _, shape in pieces])
+    views = {(cell, name): part.view(shape) for (cell, name, shape), part in zip(pieces, parts)}
+    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"][: 5 if projection_size else 4]
+    return [[views[cell, name] for name in names] for cell in range(layers * directions)]
 
 
 def rnn_step(
