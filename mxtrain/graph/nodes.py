@@ -31,10 +31,9 @@ class Node:
     def is_variable(self) -> bool:
         return self.op == "null"
 
-    def option(self, key: str, default: Any = None) -> Any:
+    def option(self, key: str) -> Any:
         """An option as a value of its type, or else MXNet's default. It is None if the operator has no such option."""
-        value = value_of(self.op, key, self.options.get(key))
-        return default if value is None else value
+        return value_of(self.op, key, self.options.get(key))
 
     def entries(self, key: str) -> tuple[Any, ...]:
         """An option as a tuple, for one such as `axis`, which is None, a number or a tuple by the operator."""

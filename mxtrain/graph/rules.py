@@ -16,8 +16,6 @@ from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor
 from mxtrain.graph.shapes import Shape, tensor_dtypes, tensor_shapes
 
-CONVOLUTIONS = traits.CONVOLUTION
-
 
 @attrs.frozen
 class Setting:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -229,14 +228,6 @@ def mode_answered(training: bool | None, on_scope: Callable[[bool], None] = lamb
         yield use
 
 
-@functools.cache
-def own_operator_names() -> list[str]:
-    """The operators under the names that graphs have for them, and without their aliases."""
-    return sorted(
-        {private.operator_name(private.operator_handle(alias).value or 0) for alias in private.operator_names()}
-    )
-
-
 @attrs.define
 class Call:
     """An imperative call of an operator that is about to be made. Its `inputs` and `options` may be changed."""
@@ -329,42 +320,3 @@ def array_uses_noted(note: Callable[[], None]) -> Iterator[None]:
         replaced(register, "_imperative_invoke", use),
     ):
         yield
-
-
-def graph_hook(
-    blocks: Sequence[Block], hook: Callable[[mx.sym.Symbol, Sequence[NDArray]], object]
-) -> contextlib.AbstractContextManager[None]:
-    """Show `hook` each call of a block's compiled graph. What it returns, unless that is None, is the result."""
-    hybrid = [block for block in blocks if is_hybridized(block) or isinstance(block, SymbolBlock)]
-
-    def call(function: Callable[..., object], compiled: mx.nd.CachedOp, *arrays: NDArray) -> object:
-        block = next((block for block in hybrid if block._cached_op is compiled), None)
-        result = None if block is None else hook(block._cached_graph[1], arrays)
-        return function(compiled, *arrays) if result is None else result
-
-    return replaced(mx.nd.CachedOp, "__call__", call) if hybrid else contextlib.nullcontext()
-
-
-class Views:
-    """Notes which arrays `reshape` and indexing make. MXNet can't be asked whether one is a view."""
-
-    def __init__(self) -> None:
-        self._handles: set[int] = set()
-
-    def __contains__(self, array: NDArray) -> bool:
-        return array.handle.value in self._handles
-
-    @contextlib.contextmanager
-    def noted(self) -> Iterator[None]:
-        self._handles.clear()
-        with (
-            replaced(_LIB, "MXNDArrayReshape64", self._note),
-            replaced(_LIB, "MXNDArraySlice", self._note),
-            replaced(_LIB, "MXNDArrayAt", self._note),
-        ):
-            yield
-
-    def _note(self, function: Callable[..., int], *args: Any) -> int:
-        status = function(*args)
-        self._handles.add(args[-1]._obj.value)
-        return status

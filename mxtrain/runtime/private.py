@@ -126,6 +126,12 @@ def operator_name(handle: int) -> str:
     return _description(handle).name
 
 
+@functools.cache
+def own_operator_names() -> Sequence[str]:
+    """The operators under the names that graphs have for them, and without their aliases."""
+    return sorted({operator_name(operator_handle(alias).value or 0) for alias in operator_names()})
+
+
 def argument_types(operator: str) -> dict[str, str]:
     """MXNet's description of each input and option, such as "int, optional, default='1'"."""
     return _description(operator_handle(operator).value or 0).arguments

@@ -9,13 +9,13 @@ from mxtrain.graph.kinds import is_sampler
 from mxtrain.model.protocol import Runner
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays
-from mxtrain.runtime import eager
+from mxtrain.runtime import eager, private
 from mxtrain.runtime.modes import Seed
 
 
 @functools.cache
 def _samplers() -> list[str]:
-    return [name for name in eager.own_operator_names() if is_sampler(name)]
+    return [name for name in private.own_operator_names() if is_sampler(name)]
 
 
 def apply(runner: Runner, updater: Updater, names: Sequence[str], seed: int) -> None:

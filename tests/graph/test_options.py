@@ -11,12 +11,12 @@ import pytest
 import mxtrain
 from mxtrain.graph import options, rnn, traits
 from mxtrain.graph.nodes import Graph, Node, op
-from mxtrain.runtime import eager
+from mxtrain.runtime import private
 
 
 def test_every_name_in_the_traits_is_an_operators_own():
     assert len(traits.TABLE) > 200
-    assert traits.TABLE.keys() - set(eager.own_operator_names()) == set()
+    assert traits.TABLE.keys() - set(private.own_operator_names()) == set()
 
 
 def test_every_trait_has_an_operator():
@@ -25,7 +25,7 @@ def test_every_trait_has_an_operator():
 
 def test_the_samplers_are_the_operators_that_are_named_so():
     named = re.compile(r"_(random(?!_pdf)|sample|image_random)_")
-    assert {name for name in eager.own_operator_names() if named.match(name)} <= traits.SAMPLER
+    assert {name for name in private.own_operator_names() if named.match(name)} <= traits.SAMPLER
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_an_option_follows_changes_to_its_text():
 
 
 def test_every_default_in_the_schema_is_of_its_kind():
-    for operator in eager.own_operator_names():
+    for operator in private.own_operator_names():
         for key, field in options.schema(operator).items():
             kind = (int, float) if field.kind is float else field.kind
             assert field.default is None or isinstance(field.default, kind), (operator, key)
@@ -80,7 +80,7 @@ def test_every_default_in_the_schema_is_of_its_kind():
 
 def test_every_option_that_the_package_reads_is_some_operators():
     """A misspelt one would read as None."""
-    known = {key for operator in eager.own_operator_names() for key in options.schema(operator)}
+    known = {key for operator in private.own_operator_names() for key in options.schema(operator)}
     source = "".join(path.read_text() for path in Path(mxtrain.__file__).parent.rglob("*.py"))
     read = set(re.findall(r"""\.(?:option|entries|number|axis)\(["']([a-z]\w*)["']""", source))
     assert len(read) > 100

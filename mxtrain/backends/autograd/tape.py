@@ -18,7 +18,7 @@ from mxtrain.graph.calls import flattened
 from mxtrain.graph.nodes import Graph, Node, Tensor, upstream, variable
 from mxtrain.graph.reduction import Term, Totals
 from mxtrain.graph.shapes import Shape, tensor_shapes
-from mxtrain.runtime import eager, hybridized
+from mxtrain.runtime import eager, hybridized, private
 from mxtrain.runtime.flow import users_line
 
 _VIEWS = {"reshape": "Reshape", "__getitem__": "Reshape", "detach": "BlockGrad"}  # These methods call no operator.
@@ -43,7 +43,7 @@ class Tape:
     def recorded(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(
-                eager.OperatorHooks(dict.fromkeys(eager.own_operator_names(), self._operator)).installed()
+                eager.OperatorHooks(dict.fromkeys(private.own_operator_names(), self._operator)).installed()
             )
             stack.enter_context(hybridized.graph_calls(self._graph))
             stack.enter_context(eager.host_reads_noted(self._read))

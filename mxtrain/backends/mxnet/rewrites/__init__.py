@@ -10,6 +10,7 @@ from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, nans
 from mxtrain.backends.mxnet.rewrites.fusion import can_fuse, prepare_fusion, weights_of
 from mxtrain.backends.mxnet.rewrites.nans import mark_finite, within_limit
 from mxtrain.backends.mxnet.rewrites.work import is_tiny
+from mxtrain.graph import kinds
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime.cpu import vector_width
@@ -36,6 +37,6 @@ def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | No
     apply([channels.STACK_ROWS, activations.JOIN_BOUNDS], graph, setting)
     padded_states = channels.pad_channels(Facts(graph, setting), width)
     apply([layouts.CONFINE_BLOCKS, *pooling.RULES, *activations.RULES, nans.NAN_INTO_BIAS], graph, setting)
-    if not any(node.option("__storage_type__", 0) > 0 for node in graph.nodes()):  # A Reshape would make it dense.
+    if all(kinds.storage_type(node) == "default" for node in graph.nodes()):  # A Reshape would make it dense.
         apply(sequences.RULES, graph, setting)
     return padded_states

@@ -11,6 +11,7 @@ from mxtrain.backends.mxnet.corrections.parts import changed, fixed
 from mxtrain.backends.mxnet.rewrites.layouts import stays_blocked
 from mxtrain.backends.mxnet.rewrites.nans import affine, is_normalised, is_trained_convolution, nan_channels, with_nan
 from mxtrain.backends.mxnet.rewrites.work import is_large
+from mxtrain.graph import kinds
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
@@ -119,7 +120,7 @@ def _relu6(clip: Node, facts: Facts) -> Tensor:
     """max(6 - max(6 - x, 0), 0). The BatchNorm computes 6 - x directly, from a negated gamma and beta."""
     x = clip.inputs[0]
     data, gamma, beta, *statistics = x.node.inputs
-    if x.node.option("fix_gamma", True):
+    if kinds.has_fixed_gamma(x.node):
         gamma = op("ones_like", gamma)
     ceilings, fuse = _ceilings(clip, gamma, beta, facts), stays_blocked(x, facts)
     mirrored = [data, op("negative", gamma), op("elemwise_sub", ceilings, beta), *statistics]

@@ -40,7 +40,7 @@ def _convolves_one_channel(node: Node, facts: Facts) -> bool:
     if facts.setting.watched and not all(tensor.node.is_variable for tensor in node.inputs):
         return False  # A Monitor can look the layer's inputs up only if they are variables.
     filters, _, rows, _ = facts.shapes[node.inputs[1]]
-    usual = max([*node.option("stride", ()), *node.option("dilate", ()), 1]) == 1 and not any(node.option("pad", ()))
+    usual = max([*node.option("stride"), *node.option("dilate"), 1]) == 1 and not any(node.option("pad"))
     growth = width / rows * _rounded(filters, width) / filters
     return facts.shapes[image][1] == 1 and usual and rows < width and growth <= _MAX_GROWTH
 
@@ -86,10 +86,10 @@ class _Padder:
         data, weight, *bias = node.inputs
         if data not in self.padded and not is_heavy(node, self.facts):
             return False
-        if node.option("layout", "NCHW") != "NCHW" or not self.padded.isdisjoint([weight, *bias]):
+        if node.option("layout") not in (None, "NCHW") or not self.padded.isdisjoint([weight, *bias]):
             return False
         filters, _, *kernel = self.facts.shapes[weight]
-        channels, groups = self.facts.shapes[data][1], node.option("num_group", 1)
+        channels, groups = self.facts.shapes[data][1], node.option("num_group")
         wide_filters, wide_channels = _rounded(filters, self.width), _rounded(channels, self.width)
         depthwise = 1 < groups == filters == channels
         if channels <= 3 and not depthwise and data not in self.padded:
@@ -115,7 +115,7 @@ class _Padder:
     def batch_norm(self, node: Node) -> bool:
         data, gamma, beta, *states = node.inputs
         shared = any(len(self.facts.readers[state]) > 1 for state in states)
-        if shared or node.option("axis", 1) != 1 or node.option("output_mean_var"):
+        if shared or node.option("axis") != 1 or node.option("output_mean_var"):
             return False
         if self.facts.setting.training and not node.option("use_global_stats"):
             # The update of the running statistics must go to a variable, so they get longer stand-ins.
@@ -140,9 +140,9 @@ class _Padder:
         if node.op == "BatchNorm":
             return self.batch_norm(node)
         if node.op == "Pooling":
-            return node.option("layout", "NCHW") == "NCHW" and node.option("pool_type", "max") in ("max", "avg")
+            return node.option("layout") in (None, "NCHW") and node.option("pool_type") in ("max", "avg")
         if node.op == "LeakyReLU":
-            kind = node.option("act_type", "leaky")
+            kind = node.option("act_type")
             return self.prelu(node) if kind == "prelu" else kind in ("leaky", "elu")
         if node.op in ("elemwise_add", "add_n"):
             return self.padded.issuperset(node.inputs)

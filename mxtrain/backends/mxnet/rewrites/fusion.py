@@ -33,10 +33,9 @@ def can_fuse(graph: Graph, setting: Setting) -> bool:
     constant = all(
         node.name in facts.setting.params if node.is_variable else node.op in _DETERMINISTIC for node in sources
     )
-    return constant and all(
-        facts.dtypes[Tensor(node)] == np.float32 and node.option("axis", 1) == 1 and not node.option("output_mean_var")
-        for node in weighted
-    )
+    norms = [node for node in weighted if node.op == "BatchNorm"]
+    usual = all(norm.option("axis") == 1 and not norm.option("output_mean_var") for norm in norms)
+    return constant and usual and all(facts.dtypes[Tensor(node)] == np.float32 for node in weighted)
 
 
 def _as_add_n(node: Node, facts: Facts) -> Tensor:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from mxtrain.backends.mxnet.corrections.parts import changed, plain
 from mxtrain.backends.mxnet.rewrites.work import is_large
+from mxtrain.graph import traits
 from mxtrain.graph.nodes import Node, Tensor
-from mxtrain.graph.rules import CONVOLUTIONS, Facts, Rule
+from mxtrain.graph.rules import Facts, Rule
 from mxtrain.runtime.cpu import vector_width
 
 
 def _has_aligned_channels(convolution: Node, facts: Facts) -> bool:
     """Whether a convolution's channels come in multiples of the vector width, on both sides and in each group."""
-    groups, width = convolution.option("num_group", 1), vector_width()
+    groups, width = convolution.option("num_group"), vector_width()
     channels, filters = facts.shapes[convolution.inputs[0]][1], facts.shapes[Tensor(convolution)][1]
     if channels == filters == groups or (groups == 1 and channels <= 3):  # These have kernels of their own.
         return filters % width == 0
@@ -39,9 +40,9 @@ def _has_misread_output(concat: Node, facts: Facts) -> bool:
 
 
 def _may_choose_another_layout(node: Node, facts: Facts) -> bool:
-    if node.op not in (*CONVOLUTIONS, "Pooling", "Concat") or len(facts.shapes.get(Tensor(node), ())) < 3:
+    if node.op not in (*traits.CONVOLUTION, "Pooling", "Concat") or len(facts.shapes.get(Tensor(node), ())) < 3:
         return False
-    if node.op in CONVOLUTIONS:
+    if node.op in traits.CONVOLUTION:
         return not _has_aligned_channels(node, facts)
     return has_misread_gradient(node, facts) if node.op == "Pooling" else _has_misread_output(node, facts)
 
@@ -49,14 +50,14 @@ def _may_choose_another_layout(node: Node, facts: Facts) -> bool:
 def is_blocked(tensor: Tensor, facts: Facts) -> bool:
     """Whether a tensor is sure to have the usual layout: oneDNN has blocked kernels for the usual convolutions."""
     node = tensor.node
-    if node.op == "BatchNorm" and node.option("axis", 1) == 1 and tensor.output == 0:
+    if node.op == "BatchNorm" and node.option("axis") == 1 and tensor.output == 0:
         node = node.inputs[0].node
-    if node.op != "Convolution" or node.option("layout", "NCHW") != "NCHW":
+    if node.op != "Convolution" or node.option("layout") not in (None, "NCHW"):
         return False
     if any(len(facts.readers[shared]) > 2 for shared in (tensor, Tensor(node))):
         return False  # A correction may give each of many readers a plain copy.
     _, channels, *kernel = facts.shapes[node.inputs[1]]
-    is_dense_or_depthwise = node.option("num_group", 1) == 1 or channels == 1
+    is_dense_or_depthwise = node.option("num_group") == 1 or channels == 1
     usual = (
         kernel in ([1, 1], [3, 3])
         and max(node.option("pad") or [0]) <= kernel[0] // 2
@@ -82,7 +83,7 @@ def _runs_as_batch_norm(node: Node) -> bool:
 
 def _has_narrow_groups(convolution: Node, facts: Facts) -> bool:
     """With AVX-512, groups of a multiple of 4 or 8 channels get blocks of that size."""
-    groups = convolution.option("num_group", 1)
+    groups = convolution.option("num_group")
     if groups == 1 or vector_width() != 16 or convolution not in facts.differentiated:
         return False
     if not is_large(convolution.inputs[0], facts) and not is_large(Tensor(convolution), facts):

@@ -37,7 +37,7 @@ def affine(
 def is_normalised(x: Tensor, facts: Facts) -> bool:
     norm = x.node
     on_batch = facts.setting.training and not norm.option("use_global_stats")
-    return norm.op == "BatchNorm" and x.output == 0 and on_batch and norm.option("axis", 1) == 1
+    return norm.op == "BatchNorm" and x.output == 0 and on_batch and norm.option("axis") == 1
 
 
 def nan_channels(normalised: Tensor) -> Tensor:
@@ -67,10 +67,10 @@ def nan_in_convolution(convolution: Node) -> Tensor:
 
 def _convolution_behind_pooling(x: Tensor) -> Node | None:
     """The convolution, if `x` is one's output through a bounded activation and max pooling."""
-    if x.node.op != "Pooling" or x.node.option("pool_type", "max") != "max" or may_have_empty_window(x.node):
+    if x.node.op != "Pooling" or x.node.option("pool_type") != "max" or may_have_empty_window(x.node):
         return None
     activation = x.node.inputs[0].node
-    if activation.option("act_type", activation.op) not in _BOUNDED:
+    if activation.function not in _BOUNDED:
         return None
     source = activation.inputs[0].node
     return source if source.op == "Convolution" else None
@@ -108,7 +108,7 @@ def _nan_into_bias(layer: Node, facts: Facts) -> Tensor:
         x = changed(node, [x])
     _, weight, *bias = layer.inputs
     filters = facts.shapes[weight][0]
-    if not layer.option("num_group", 1) == filters == facts.shapes[zero_or_nan][0]:  # Not depthwise
+    if not layer.option("num_group") == filters == facts.shapes[zero_or_nan][0]:  # Not depthwise
         zero_or_nan = op("broadcast_to", op("sum", zero_or_nan), shape=(filters,))
     shift = op("elemwise_add", *bias, zero_or_nan) if bias else zero_or_nan
     return changed(layer, [x, weight, shift], no_bias=False)
@@ -148,13 +148,13 @@ def _largest(values: np.ndarray) -> float:
 
 def _bound(node: Node, inputs: list[float], facts: Facts, weights: Mapping[str, NDArray]) -> float:
     """The most that a node puts out, given the most that each of its inputs holds. Infinity if that is unknown."""
-    kind = node.option("act_type", "leaky") if node.op in ("Activation", "LeakyReLU") else node.op
+    kind = node.function
     if kind in ("Convolution", "FullyConnected"):
         terms = math.prod(facts.shapes.get(node.inputs[1], (1, math.inf))[1:])
         return terms * max(inputs[0], 1) * inputs[1] + sum(inputs[2:])
     if kind == "BatchNorm" and node.inputs[4].node.name in weights:
         x, gamma, beta, mean, _ = inputs
-        variance = float(weights[node.inputs[4].node.name].asnumpy().min()) + node.option("eps", 1e-3)
+        variance = float(weights[node.inputs[4].node.name].asnumpy().min()) + node.option("eps")
         return (x + mean) * max(gamma, 1) / math.sqrt(min(variance, 1)) + beta if variance > 0 else math.inf
     if kind == "clip":
         return max(abs(node.option("a_min")), abs(node.option("a_max")))
@@ -172,7 +172,7 @@ def _bound(node: Node, inputs: list[float], facts: Facts, weights: Mapping[str, 
         return math.prod(inputs)
     if kind in _SUMS:
         return sum(inputs)
-    if kind == "Pooling" and (node.option("pool_type", "max") not in ("max", "avg") or may_have_empty_window(node)):
+    if kind == "Pooling" and (node.option("pool_type") not in ("max", "avg") or may_have_empty_window(node)):
         return math.inf
     return max(inputs) if kind in _SELECTING and node.option("mode") != "always" else math.inf
 
@@ -182,5 +182,5 @@ def may_have_empty_window(pool: Node) -> bool:
     kernel = np.array(pool.option("kernel") or 1)
     pad = np.array(pool.option("pad") or 0)
     stride = np.array(pool.option("stride") or 1)
-    overhangs = pool.option("pooling_convention", "valid") != "valid" and (np.any(pad) or np.any(stride > kernel))
+    overhangs = pool.option("pooling_convention") != "valid" and (np.any(pad) or np.any(stride > kernel))
     return not pool.option("global_pool") and bool(np.any(pad >= kernel) or overhangs)

@@ -16,6 +16,7 @@ from mxtrain.backends.mxnet.rewrites.nans import (
     with_nan,
 )
 from mxtrain.backends.mxnet.rewrites.work import is_large
+from mxtrain.graph import windows
 from mxtrain.graph.nodes import Node, Tensor, op
 from mxtrain.graph.rules import Facts, Rule
 
@@ -23,7 +24,7 @@ _MONOTONE = frozenset({"relu", "tanh", "sigmoid", "softrelu", "softsign"})
 
 
 def is_monotone(node: Node) -> bool:
-    return (node.option("act_type") if node.op == "Activation" else node.op) in _MONOTONE
+    return node.function in _MONOTONE
 
 
 def _passes_nan(activation: Node, facts: Facts) -> bool:
@@ -48,9 +49,9 @@ def _can_keep_nan(activation: Node, facts: Facts) -> bool:
 
 def _follows_activation(pool: Node, facts: Facts) -> bool:
     source = pool.inputs[0]
-    if pool.option("pool_type", "max") != "max" or not is_monotone(source.node) or facts.readers[source] != [pool]:
+    if pool.option("pool_type") != "max" or not is_monotone(source.node) or facts.readers[source] != [pool]:
         return False
-    if not pool.option("layout", "NC").startswith("NC") or not _can_keep_nan(source.node, facts):
+    if windows.channel_axis(pool) != 1 or not _can_keep_nan(source.node, facts):
         return False
     shrinks = pool.option("global_pool") or np.any(np.greater(pool.option("stride") or 1, 1))
     return bool(shrinks) and not may_have_empty_window(pool)
@@ -75,14 +76,14 @@ def _has_slow_backward(pool: Node, facts: Facts) -> bool:
     if pool not in facts.differentiated or not is_large(source, facts) or not has_misread_gradient(pool, facts):
         return False
     image = facts.shapes[source][2:]
-    whole = pool.option("global_pool") or (tuple(pool.option("kernel")) == image and not any(pool.option("pad", ())))
-    usual = pool.option("pool_type", "max") in ("max", "avg") and pool.option("layout", "NC").startswith("NC")
+    whole = pool.option("global_pool") or (pool.option("kernel") == image and not any(pool.option("pad")))
+    usual = pool.option("pool_type") in ("max", "avg") and windows.channel_axis(pool) == 1
     return whole and usual
 
 
 def _pool_without_onednn(pool: Node, facts: Facts) -> Tensor:
     """MXNet hands only pooling with a `kernel` to oneDNN."""
-    return op("Pooling", pool.inputs[0], global_pool=True, pool_type=pool.option("pool_type", "max"))
+    return op("Pooling", pool.inputs[0], global_pool=True, pool_type=pool.option("pool_type"))
 
 
 POOL_FIRST = Rule({"Pooling"}, _follows_activation, _pool_first)

@@ -80,7 +80,7 @@ def _is_trained_layer_norm(node: Node, facts: Facts) -> bool:
     if not _is_trained(node, facts) or node.option("output_mean_var"):
         return False
     shape = facts.shapes[Tensor(node)]
-    return node.option("axis", -1) in (-1, len(shape) - 1) and 16 <= shape[-1] <= _MAX_TERMS
+    return node.option("axis") in (-1, len(shape) - 1) and 16 <= shape[-1] <= _MAX_TERMS
 
 
 def _layer_norm(node: Node, facts: Facts) -> Tensor:
@@ -89,7 +89,7 @@ def _layer_norm(node: Node, facts: Facts) -> Tensor:
     shape = facts.shapes[x]
     rows, size = math.prod(shape[:-1]), shape[-1]
     zeros = [op("_zeros", shape=(rows,), dtype="float32") for _ in range(3)]
-    options = {"eps": node.option("eps", 1e-5), "fix_gamma": False}
+    options = {"eps": node.option("eps"), "fix_gamma": False}
     normalised = op("BatchNorm", _reshaped(x, 1, rows, 1, size), _ones(rows), *zeros, **options)
     scaled = op("elemwise_mul", _reshaped(normalised, *shape), _broadcast(gamma, (size,), shape))
     return op("elemwise_add", scaled, _broadcast(beta, (size,), shape))
@@ -97,15 +97,13 @@ def _layer_norm(node: Node, facts: Facts) -> Tensor:
 
 def _summed_axis(node: Node, facts: Facts) -> tuple[int, int, int]:
     shape = facts.shapes[node.inputs[0]]
-    axis = node.option("axis")
-    axis = (axis if isinstance(axis, int) else axis[0]) % len(shape)
+    axis = node.entries("axis")[0] % len(shape)
     return _around(shape, axis, axis + 1)
 
 
 def _is_sum_of_rows(node: Node, facts: Facts) -> bool:
     """A sum or a mean over one axis that is not the last, such as pooling over time."""
-    axis = node.option("axis", ())
-    if node.option("exclude") or not (isinstance(axis, int) or len(axis) == 1) or not is_large(node.inputs[0], facts):
+    if node.option("exclude") or len(node.entries("axis")) != 1 or not is_large(node.inputs[0], facts):
         return False
     _, count, inner = _summed_axis(node, facts)
     return count <= _MAX_TERMS and inner >= 16
@@ -122,7 +120,7 @@ def _splits_last_axis(node: Node, facts: Facts) -> bool:
     if not is_large(node.inputs[0], facts):
         return False
     shape = facts.shapes[node.inputs[0]]
-    return node.option("axis", 1) in (-1, len(shape) - 1) and shape[-1] >= 4 * node.option("num_outputs")
+    return node.option("axis") in (-1, len(shape) - 1) and shape[-1] >= 4 * node.option("num_outputs")
 
 
 def _split_rows(node: Node, facts: Facts) -> list[Tensor]:

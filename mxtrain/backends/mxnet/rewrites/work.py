@@ -30,7 +30,7 @@ def is_large(tensor: Tensor, facts: Facts) -> bool:
 def is_heavy(convolution: Node, facts: Facts) -> bool:
     """Whether a convolution is on float32 images, channels first, and has enough work to gain from a rewrite."""
     output, weight = facts.shapes.get(Tensor(convolution), ()), facts.shapes.get(convolution.inputs[1], ())
-    if len(output) != 4 or convolution.option("layout", "NCHW") != "NCHW":
+    if len(output) != 4 or convolution.option("layout") not in (None, "NCHW"):
         return False
     return math.prod(output) * math.prod(weight[1:]) >= MIN_WORK and facts.dtypes[Tensor(convolution)] == np.float32
 

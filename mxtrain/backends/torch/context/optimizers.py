@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import torch
 from mxtrain.backends.torch import update_kernels as kernels
 from mxtrain.backends.torch import updates
 from mxtrain.backends.torch.arrays import Array
+from mxtrain.graph.options import parse
 from mxtrain.runtime import gpus
 from mxtrain.runtime.gpus import OperatorError, wrap
 
@@ -109,7 +109,7 @@ def batched() -> Iterator[None]:
 
 def _number(given: Any) -> Any:
     if isinstance(given, str):
-        given = ast.literal_eval({"true": "True", "false": "False"}.get(given, given))
+        given = parse(given)
     return given if isinstance(given, tuple | list) else float(given)
 
 
