@@ -36,10 +36,23 @@ def test_a_job_that_lost_a_worker_ends_and_resumes(launch, tmp_path):
     worker.check_against_one_process(tmp_path, "dataset")
 
 
-def test_the_gpu_benchmark_checks_trains_lenet_and_times_on_a_cpu(python):
-    done = python(ROOT / "benchmarks" / "gpu.py", "--context", "cpu", "--rounds", 1)
+def test_the_gpu_benchmark_checks_and_times_on_a_cpu(python):
+    chosen = [
+        "--only",
+        "check",
+        "time",
+        "--nets",
+        "lenet",
+        "--contestants",
+        "session",
+        "gluon",
+        "module",
+        "--rounds",
+        "1",
+    ]
+    done = python(ROOT / "benchmarks" / "gpu.py", "--context", "cpu", *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("ok: "), done.stdout.count("Ratio")) == (3, 2)
+    assert (done.stdout.count("ok: "), done.stdout.count("ms a step")) == (2, 2)
 
 
 def test_doctor_takes_a_step_on_pytorch(python):

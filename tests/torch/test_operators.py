@@ -23,7 +23,9 @@ IMPERATIVE = {
     "_scatter_set_nd": lambda x: nd._internal._scatter_set_nd(x, x[:1] * 2, nd.ones((1, 1)), x.shape, out=x),
     "_slice_assign": lambda x: nd._internal._slice_assign(x, x[1:], (0,), (2,)),
     "_slice_assign_scalar": lambda x: nd._internal._slice_assign_scalar(x, 7, (0, 1), (2, 2)),
-    "_zeros_without_dtype": lambda x: nd._internal._zeros_without_dtype(shape=(2,), ctx=x.context, dtype=0),
+    "_zeros_without_dtype": lambda x: (mx.sym._internal._zeros_without_dtype(shape=x.shape) + mx.sym.var("x")).eval(
+        x=x
+    )[0],
     "all_finite": lambda x: nd.all_finite(x / 0),
     "multi_all_finite": lambda x: nd.multi_all_finite(x, x, num_arrays=2),
     "multi_lars": lambda x: nd.multi_lars(x[0], x[1].abs(), x[2].abs(), x[0].abs(), eta=0.1, eps=0.01),
