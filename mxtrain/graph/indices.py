@@ -21,6 +21,9 @@ _WEIGHTING = traits.MULTIPLY | {"where"}
 # On a loss for each position, these keep each value in its place. A total does so over axes of length 1.
 _KEEPING_ORDER = traits.RESHAPING | traits.TOTAL | traits.NEGATE | traits.SHIFT | {"Cast", "log"}
 _KEEPING_ORDER |= traits.TIMES_SCALAR | traits.OVER_SCALAR
+# Ids are computed from parameters with these, as with offsets for each field or a table that renumbers a vocabulary.
+_RENUMBERING = traits.ADD | traits.SUBTRACT | traits.MULTIPLY | traits.SHIFT | traits.TIMES_SCALAR | traits.REARRANGING
+_RENUMBERING |= traits.SELECTING | traits.JOINING | {"Embedding", "SliceChannel", "where", "_npi_take"}
 Readers: TypeAlias = Mapping[Tensor, list[Node | None]]
 
 
@@ -163,11 +166,13 @@ class AlignmentCheck:
 Check: TypeAlias = IndexCheck | ComputedIndexCheck | ProbabilityCheck | AlignmentCheck
 
 
-def batch_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]) -> list[Check]:
-    """Everything that the graph demands of the values of `inputs`."""
+def batch_checks(
+    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str], params: Collection[str] = ()
+) -> list[Check]:
+    """Everything that the graph demands of the values of `inputs`. A check may also read `params`."""
     return [
         *index_checks(graph, shapes, inputs),
-        *computed_index_checks(graph, shapes, inputs),
+        *computed_index_checks(graph, shapes, inputs, params),
         *alignment_checks(graph, shapes, inputs),
         *probability_checks(graph, shapes, inputs),
     ]
@@ -203,10 +208,10 @@ def index_checks(graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collectio
 
 
 def computed_index_checks(
-    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]
+    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str], params: Collection[str]
 ) -> list[ComputedIndexCheck]:
-    """For the other indices that follow from `inputs` alone."""
-    demands = [demand for demand in _demands(graph, shapes, inputs) if not _is_plain(*demand[1:])]
+    """For the other indices that follow from `inputs`, alone or renumbered by `params`."""
+    demands = [demand for demand in _demands(graph, shapes, inputs, params) if not _is_plain(*demand[1:])]
     if not demands:
         return []
     checks, indices, weights = zip(*demands, strict=True)
@@ -218,7 +223,7 @@ def _is_plain(index: Tensor, weight: Tensor | None) -> bool:
 
 
 def _demands(
-    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str]
+    graph: Graph, shapes: Mapping[Tensor, Shape], inputs: Collection[str], params: Collection[str] = ()
 ) -> Iterator[tuple[IndexCheck, Tensor, Tensor | None]]:
     """Each check, the tensor that it is about, and the weight that says at which positions it holds."""
     for node in graph.nodes():
@@ -228,7 +233,7 @@ def _demands(
             continue
         for slot, least, most, padding in _ranges(node, [shapes.get(tensor, ()) for tensor in node.inputs]):
             index, source = node.inputs[slot], heads.origin(node.inputs[slot])
-            if not (_follows_from(index, inputs) and variable_names([index])):
+            if not (any(name in inputs for name in variable_names([index])) and _is_known(index, inputs, params)):
                 continue
             masks = _masks(node, graph, inputs) if node.op == "pick" else []
             weight = _weight(node, masks[0], graph.consumers(), shapes, inputs) if len(masks) == 1 else None
@@ -244,6 +249,17 @@ def _follows_from(tensor: Tensor, inputs: Collection[str]) -> bool:
         node.name in inputs and kinds.storage_type(node) == "default" if node.is_variable else not kinds.is_random(node)
         for node in upstream([tensor])
     )
+
+
+def _is_known(index: Tensor, inputs: Collection[str], params: Collection[str]) -> bool:
+    """Whether the host can compute an index without running the net's layers."""
+    if not _follows_from(index, {*inputs, *params}):
+        return False
+    from_params: set[Node] = set()
+    for node in Graph([index]).nodes():
+        if (node.is_variable and node.name not in inputs) or any(t.node in from_params for t in node.inputs):
+            from_params.add(node)
+    return all(node.is_variable or node.op in _RENUMBERING for node in from_params)
 
 
 def _masks(pick: Node, graph: Graph, inputs: Collection[str]) -> list[Node]:

@@ -180,7 +180,7 @@ def build(
             "that follow from the inputs' shapes. Multiply by a mask instead of selecting with it."
         )
     heads.check_softmax_axes(objective.graph, shapes)
-    objective.checks = batch_checks(objective.graph, shapes, given)
+    objective.checks = batch_checks(objective.graph, shapes, given, param_shapes)
     sources = {}
     if request.mode != "predict":
         sources = {head: heads.origin(head.inputs[1]).name for head in found + idle if head.op in traits.LABELLED_HEAD}

@@ -64,3 +64,19 @@ def test_a_one_hot_label_may_mark_a_position_only_if_the_head_ignores_it():
     assert result.loss == pytest.approx(np.log(2))
     with pytest.raises(mt.InputError, match=r"holds 255.0 at row 0, position \(0, 1\).*use_ignore"):
         step()
+
+
+@pytest.mark.parametrize(
+    "renumbered", [S.broadcast_add, lambda ids, table: S.take(table, ids)], ids=["offsets", "table"]
+)
+def test_ids_that_parameters_renumber_are_checked(renumbered):
+    net = S.Embedding(
+        renumbered(S.var("x"), S.var("table", shape=(2,), dtype="float32")), input_dim=3, output_dim=1, name="e"
+    )
+    params, ids = {"table": np.array([0.0, 1]), "e_weight": np.arange(3.0)[:, None]}, np.array([[0, 1]])
+    session, executor = mt.Session(net, {"x": (1, 2)}, params=params), mt.bind(net, {"x": (1, 2)}, params=params)
+    assert session.predict(ids)[0].ravel()[1] in (1, 2)
+    session.params["table"][1] = executor.arg_dict["table"][1] = 50
+    for run in (session.predict, lambda ids: executor.forward(x=mx.nd.array(ids))):
+        with pytest.raises(mt.InputError, match="holds 5[01].0 at row 0.*from 0 to 2"):
+            run(ids)

@@ -52,7 +52,8 @@ def _check_batches(executor: mx.executor.Executor, graph: Graph, inputs: Sequenc
     """Make `forward` refuse the ids, lengths and, in training, labels that a Session refuses."""
     shapes = tensor_shapes(graph, {name: array.shape for name, array in executor.arg_dict.items()})
     features = set(inputs) - set(label_names(graph))
-    checks = {True: batch_checks(graph, shapes, inputs), False: batch_checks(graph, shapes, features)}
+    params = executor.arg_dict.keys() - set(inputs) - set(label_names(graph))
+    checks = {True: batch_checks(graph, shapes, inputs, params), False: batch_checks(graph, shapes, features, params)}
     forward, reshape = executor.forward, executor.reshape
 
     def checked_forward(is_train: bool = False, **given: mx.nd.NDArray) -> list[mx.nd.NDArray]:
