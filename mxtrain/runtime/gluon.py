@@ -26,6 +26,13 @@ def descendants(roots: Iterable[object]) -> list[Block]:
     return list(found)
 
 
+def class_axis(loss: object) -> int | None:
+    """The axis on which a loss, or the losses inside it, have been told that the classes are."""
+    losses = [block for block in descendants([loss]) if isinstance(block, mx.gluon.loss.Loss)]
+    axes = {block._axis for block in losses if isinstance(getattr(block, "_axis", None), int)}
+    return axes.pop() if len(axes) == 1 else None
+
+
 def attribute_parameters(roots: Iterable[Block]) -> list[Parameter]:
     """The Parameters that are attributes of these blocks or of any below them."""
     return [parameter for block in descendants(roots) for parameter in block._reg_params.values()]

@@ -56,11 +56,13 @@ class Reader:
 
     def read(self, batch: BatchLike, mode: Mode) -> Batch:
         needed = self._predicted_from if mode == "predict" else self._all
+        if mode == "train" and not self._model.has_loss:
+            needed = self._inputs
         return self._read(batch, self._named(batch), needed)
 
     def read_with_gradients(self, batch: BatchLike, out_grads: Sequence[ArrayLike | None]) -> Batch:
-        """A training batch with the gradients of the outputs. A net with no loss of its own needs no labels."""
-        result = self._read(batch, self._named(batch), self._all if self._model.has_loss else self._inputs)
+        """A training batch with the gradients of the outputs."""
+        result = self.read(batch, "train")
         spec = Spec((), out_grad_dtype(self._model.dtypes))
         for index, gradient in enumerate(out_grads):
             if gradient is not None:

@@ -11,15 +11,17 @@ import mxnet as mx
 import numpy as np
 from mxnet.metric import EvalMetric
 
-from mxtrain.arrays import Array, real_positions, to_numpy
+from mxtrain.arrays import Array, Shape, real_positions, to_numpy
 from mxtrain.errors import InputError, listed
 from mxtrain.graph.objective import Mode
 from mxtrain.metrics import Loss, Metric
 from mxtrain.metrics.base import choose, score_together
 from mxtrain.metrics.scores import named_scores
 from mxtrain.metrics.totals import copied
+from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs
 from mxtrain.params import Arrays, as_ndarray
+from mxtrain.runtime import gluon
 
 Labels = Mapping[str, Array]
 LossTotals: TypeAlias = Callable[[Batch, Outputs], tuple[float, Any]]  # What a batch adds to the Loss metric
@@ -73,7 +75,12 @@ def by_mode(metrics: list[EvalMetric], alike: bool) -> dict[Mode, list[EvalMetri
 
 @contextlib.contextmanager
 def scored(
-    metrics: list[EvalMetric], batch: Batch, outputs: Outputs, context: mx.Context, loss_totals: LossTotals
+    metrics: list[EvalMetric],
+    batch: Batch,
+    outputs: Outputs,
+    model: Model,
+    context: mx.Context,
+    loss_totals: LossTotals,
 ) -> Iterator[None]:
     """Update the metrics. If one refuses the batch, or the `with` block raises, none has counted it."""
     pending, own, stock = [], [], []
@@ -81,7 +88,7 @@ def scored(
         if isinstance(metric, Loss) and metric.output is None:
             pending.append((metric, loss_totals(batch, outputs)))
         elif isinstance(metric, Metric):
-            own.append((metric, *_pair(metric, batch, outputs)))
+            own.append((metric, *_pair(metric, batch, outputs, model)))
         else:  # MXNet's metrics count as they go, so a failure puts back what they held.
             stock.append((metric, copied(vars(metric), type(metric).__module__)))
     if own:
@@ -125,7 +132,7 @@ def _takes_labels_and_outputs(metric: EvalMetric) -> bool:
     return True
 
 
-def _pair(metric: Metric, batch: Batch, outputs: Outputs) -> tuple[np.ndarray | None, Array, int | None]:
+def _pair(metric: Metric, batch: Batch, outputs: Outputs, model: Model) -> tuple[np.ndarray | None, Array, int | None]:
     """The label, the prediction and its class axis."""
     outline, values, names = outputs.outline, outputs.values, batch.labels
     target, name = outline.targets[0], None
@@ -148,7 +155,20 @@ def _pair(metric: Metric, batch: Batch, outputs: Outputs) -> tuple[np.ndarray | 
         raise InputError(f"The metric {metric.name} needs a label, but the batch has none. Name it in labels=.")
     if target.ignore is not None and name in (None, target.label) and label.shape != prediction.shape:
         label = np.ma.masked_where(label == target.ignore, label)
+    if target.axis is None and prediction.ndim > 2:
+        return label, prediction, _axis_of_loss(model, label.shape, prediction.shape)
     return label, prediction, target.axis
+
+
+def _axis_of_loss(model: Model, label: Shape, prediction: Shape) -> int | None:
+    """A Gluon loss's class axis, if it fits these shapes. The prediction may be another output than the loss takes."""
+    loss = model.block_setup and model.block_setup.loss
+    axis = gluon.class_axis(loss.loss) if loss else None
+    if axis is None or not -len(prediction) <= axis < len(prediction):
+        return None
+    axis %= len(prediction)
+    before, after = prediction[:axis], prediction[axis + 1 :]
+    return axis if label in (prediction, before + after, (*before, 1, *after)) else None
 
 
 def _as_module_would(labels: Labels, outputs: Outputs, context: mx.Context) -> tuple[Arrays, Arrays]:

@@ -10,6 +10,7 @@ import mxnet as mx
 from mxtrain.arrays import ArrayLike
 from mxtrain.errors import InputError, listed, whole
 from mxtrain.graph.calls import LossFunction
+from mxtrain.graph.indices import IndexCheck
 from mxtrain.graph.objective import Mode
 from mxtrain.graph.reduction import Reduction
 from mxtrain.graph.scaling import Scaling
@@ -167,7 +168,7 @@ class Session(SessionBase):
                 if self.watchers:
                     require_finite(self, self._runner, read, task, outputs)
                 carried = self._states.take(outputs, fetch)
-                with scoring.scored(metrics, read, outputs, self.context, self._loss_totals):
+                with scoring.scored(metrics, read, outputs, self._model, self.context, self._loss_totals):
                     if accumulates:
                         self._accumulate_gradients(outputs.trained, read.rows, parts)
                     elif update:
@@ -283,7 +284,7 @@ class Session(SessionBase):
     def _check_values(self, batch: Batch, task: Task) -> None:
         """Refuse labels and ids that the graph can't take. Without a graph, each call is checked as it is made."""
         for check in self._model.checks(task.request(batch)) if self._model.traced else ():
-            check.check(batch.arrays)
+            check.check(batch.arrays if isinstance(check, IndexCheck) else self._model.params | batch.arrays)
 
     def _run(self, batch: Batch, task: Task, accumulates: bool = False) -> tuple[Outputs, Sequence[Part]]:
         """One pass. If it `accumulates`, its gradient comes back in parts too."""
@@ -342,7 +343,7 @@ class Session(SessionBase):
             outputs = self._run(batch, self._task(mode, ()))[0]
             carried[mode] = self._states.take(outputs, ())
             loss_totals = functools.partial(self._splitter.loss_totals, workers=workers)
-            with scoring.scored(group, labels, outputs, self.context, loss_totals):
+            with scoring.scored(group, labels, outputs, self._model, self.context, loss_totals):
                 pass
         return batch.rows, has_targets
 

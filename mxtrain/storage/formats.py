@@ -30,12 +30,14 @@ Pairs = Iterator[tuple[str, np.ndarray]]
 _MAX_COMPRESSION = 1100  # Deflate can't do better than 1,032 to 1.
 
 
-def require(package: str, purpose: str) -> ModuleType:
+def require(package: str, purpose: str, install: str = "") -> ModuleType:
     """Import an optional package, or say how to get it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise FormatError(f"{purpose} needs the {package} package ({error}). Run `pip install {package}`.") from error
+        raise FormatError(
+            f"{purpose} needs the {package} package ({error}). Run `pip install {install or package}`."
+        ) from error
 
 
 @contextmanager

@@ -42,6 +42,7 @@ def fit(
     epochs: int,
     metrics: scoring.Metrics = (),
     validation: Iterable[object] | None = None,
+    validation_metrics: scoring.Metrics | None = None,
     monitor: Monitor | mx.mon.Monitor | None = None,
     checkpoints: Checkpoints | None = None,
     callbacks: Callback | Iterable[Callback] = (),
@@ -53,7 +54,8 @@ def fit(
     """Train for `epochs` passes over `data`, and return each epoch's scores.
 
     `data` and `validation` are batches from a Dataset, a DataIter, a DataLoader or any iterable. The loss is always
-    scored. With `checkpoints`, the run resumes from the newest one, and `epochs` includes those done before.
+    scored, and `validation_metrics` take the place of `metrics` in validation. With `checkpoints`, the run resumes
+    from the newest one, and `epochs` includes those done before.
     `batch_end_callback` and `epoch_end_callback` are those of `Module.fit`.
 
     Module's callbacks count epochs and batches from 0, and their `locals` hold `session` and `event`. A callback that
@@ -66,18 +68,23 @@ def fit(
     _check_arguments(session, [data] if validation is None else [data, validation], checkpoints)
     epochs = whole("epochs", epochs, 0)
     given = scoring.flatten(metrics)
-    metrics = given if any(metric.name == "loss" for metric in given) else [Loss(), *given]
-    scoring.check_distinct(metrics)
+    metrics = _with_loss(given)
+    if validation is None and validation_metrics is not None:
+        raise InputError("validation_metrics needs validation=, the batches to score.")
+    validated = metrics if validation_metrics is None else _with_loss(scoring.flatten(validation_metrics))
+    scored = [*validated, *metrics]
     if checkpoints and checkpoints.best:
-        _check_score(checkpoints.best, metrics)
-        checkpoints.rank_by(metrics)
-    callbacks = as_callbacks(callbacks, metrics)
+        _check_score(checkpoints.best, scored)
+        checkpoints.rank_by(scored)
+    callbacks = as_callbacks(callbacks, scored)
     if batch_end_callback is not None or epoch_end_callback is not None:
         callbacks.insert(0, ModuleCallbacks(batch_end_callback, epoch_end_callback, given or metrics))
     position = Position(data, metrics, callbacks, session.cluster, saving=checkpoints is not None)
     shown = Progress(False if session.cluster.rank else progress)
     logs_tensors, monitor = not isinstance(monitor, Monitor), as_monitor(monitor)
-    run = _Run(session, position, epochs, validation, monitor, logs_tensors, checkpoints, shown, as_names(fetch))
+    run = _Run(
+        session, position, epochs, validation, validated, monitor, logs_tensors, checkpoints, shown, as_names(fetch)
+    )
 
     with contextlib.ExitStack() as stack:
         for callback in position.callbacks:
@@ -102,6 +109,11 @@ def fit(
         stack.callback(shown.close)
         run.train()
     return position.history
+
+
+def _with_loss(metrics: list[mx.metric.EvalMetric]) -> list[mx.metric.EvalMetric]:
+    scoring.check_distinct(metrics)
+    return metrics if any(metric.name == "loss" for metric in metrics) else [Loss(), *metrics]
 
 
 def _check_arguments(session: object, sources: Sequence[object], checkpoints: object) -> None:
@@ -142,6 +154,7 @@ class _Run:
     position: Position
     epochs: int
     validation: Iterable[object] | None
+    validation_metrics: list[mx.metric.EvalMetric]
     monitor: Monitor | None
     logs_tensors: bool  # As Module does with MXNet's monitor
     checkpoints: Checkpoints | None
@@ -272,7 +285,7 @@ class _Run:
         self.place = "validation"
         validation = {}
         if self.validation is not None:
-            validation = session.evaluate(self.validation, position.metrics, training_outputs=True)
+            validation = session.evaluate(self.validation, self.validation_metrics, training_outputs=True)
         rate = session.learning_rate if position.rate is None else position.rate  # Older checkpoints lack it.
         epoch = Epoch(number, train, validation, self.elapsed(), position.samples, session.updates, rate)
         position.history.epochs.append(epoch)
@@ -302,7 +315,10 @@ class _Run:
         position = self.position
         if position.callbacks:
             counts = number, position.batch, self.session.updates
-            event = Event(kind, self.session, position.history, *counts, result, position.metrics)
+            metrics = position.metrics
+            if kind == "epoch":
+                metrics = [*self.validation_metrics, *(m for m in metrics if m not in self.validation_metrics)]
+            event = Event(kind, self.session, position.history, *counts, result, metrics)
             answers = [callback(event) for callback in position.callbacks]
             self.stopped |= any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
 

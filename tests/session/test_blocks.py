@@ -273,3 +273,13 @@ def test_an_embedding_with_sparse_gradients_trains_like_a_dense_one():
 def test_a_fresh_symbol_block_starts_its_batch_norm_as_the_identity():
     net = gluon.SymbolBlock(mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, eps=1e-9), mx.sym.var("data"))
     np.testing.assert_allclose(session(net).predict(batch()[0])[0], batch()[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("trace", [True, False])
+def test_a_block_without_a_loss_makes_a_training_pass_without_a_label(trace):
+    net = nn.HybridSequential()
+    net.add(nn.BatchNorm(epsilon=1e-9))
+    session = mt.Session(net, {"x": (2, 1)}, optimizer=mt.SGD(), trace=trace)
+    np.testing.assert_allclose(session.step(np.array([[3.0], [7]]), update=False).outputs[0], [[-1], [1]], 1e-4)
+    with pytest.raises(mt.InputError, match="no loss head"):
+        session.step(np.ones((2, 1)))

@@ -217,3 +217,12 @@ def test_a_metric_that_cannot_be_joined_is_refused(make, first):
     data = batches(4, classes=2)
     with pytest.raises(mt.InputError, match=r"can't be added up over the workers.*merge\(self, other\)"):
         on_two_workers(make, [data[:first], data[first:]])
+
+
+@pytest.mark.parametrize("trace", [True, False])
+def test_a_metric_takes_the_class_axis_of_a_gluon_loss(trace):
+    labels = np.random.default_rng(0).integers(3, size=(4, 3))
+    logits = 5 * np.eye(3)[labels].transpose(0, 2, 1) - 1
+    loss = mx.gluon.loss.SoftmaxCrossEntropyLoss(axis=1)
+    session = mt.Session(mx.gluon.nn.HybridLambda("identity"), {"x": logits.shape}, loss=loss, trace=trace)
+    assert session.evaluate([(logits, labels)], [mt.Accuracy()]) == {"accuracy": 1}

@@ -297,3 +297,21 @@ def test_validation_scores_the_outputs_that_training_does():
     epoch = fit(trained, epochs=1, validation=BATCHES, metrics=mt.Accuracy())[0]
     assert epoch.validation == pytest.approx(epoch.train)
     assert trained.evaluate(BATCHES, mt.Accuracy())["accuracy"] != epoch.train["accuracy"]
+
+
+def test_validation_metrics_see_only_the_validation_batches_and_decide_the_run(tmp_path):
+    seen = []
+    rows = mx.metric.CustomMetric(lambda label, _: seen.append(len(label)) or 1, "rows")
+    metrics = {"metrics": [mt.CrossEntropy()], "validation_metrics": [rows, mt.Accuracy(name="hits")]}
+    deciding = {
+        "callbacks": [mt.EarlyStopping("hits", 5)],
+        "checkpoints": mt.Checkpoints(tmp_path, every=9, best="hits"),
+    }
+    history = fit(session(), validation=[(X[:7], Y[:7])], **metrics, **deciding)
+    assert seen == [7, 7]
+    assert (list(history[0].train), list(history[0].validation)) == (
+        ["loss", "cross-entropy"],
+        ["loss", "rows", "hits"],
+    )
+    with pytest.raises(mt.InputError, match="validation_metrics needs validation="):
+        fit(session(), **metrics)

@@ -182,8 +182,8 @@ class AutogradRunner(DeviceRunner):
         task: Task,
         watching: Sequence[BlockHooks],
     ) -> list[str]:
-        if not terms:
-            raise InputError("The block has no loss to train on. Give the Session a loss=, or the step out_grads=.")
+        if not terms:  # A pass for its outputs alone. The Session refuses to update from it.
+            return []
         ends = [loss for index, loss in enumerate(computed.losses) if task.scaling.includes(index)]
         rows = [1 if any(loss is own for own in notes.normalised) else (loss.shape or (1,))[0] for loss in ends]
         factors = [task.scaling.of_loss(count) for count in rows]

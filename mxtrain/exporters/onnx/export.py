@@ -66,7 +66,7 @@ def export_onnx(
     their order in `argsort` and `topk`.
     """
     path = as_path(path)
-    require("onnx", f"Writing {path}")
+    require("onnx", f"Writing {path}", install="onnx onnxruntime")
     require_session("export_onnx", session)
     checked, real_batch = read_request(verify)
 
