@@ -35,32 +35,32 @@ __all__ = [
 ]
 
 _Sizes = int | Sequence[int]
-_Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, in words and as a test
+_Demand = tuple[str, Callable[[Any], bool]]  # what a value must be, in words and as a test
 
 
-def _whole(least: int) -> _Rule:
+def _whole(least: int) -> _Demand:
     return f"a whole number from {least} to 2^31 - 1", lambda value: is_whole(value) and least <= value < 2**31
 
 
-def _wholes(least: int) -> _Rule:
+def _wholes(least: int) -> _Demand:
     words, test = _whole(least)
     return f"a tuple, each entry {words}", lambda value: isinstance(value, tuple | list) and all(map(test, value))
 
 
-def _number(words: str, test: Callable[[Any], bool]) -> _Rule:
+def _number(words: str, test: Callable[[Any], bool]) -> _Demand:
     return words, lambda value: isinstance(value, Real) and math.isfinite(value) and test(value)
 
 
-def _one_of(*choices: object) -> _Rule:
+def _one_of(*choices: object) -> _Demand:
     return f"one of {listed(choices)}", lambda value: isinstance(value, str | Integral) and value in choices
 
 
-_FLAG: _Rule = ("True or False", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1))
-_SYMBOL: _Rule = ("a Symbol with one output", lambda value: isinstance(value, Symbol) and len(value) == 1)
+_FLAG: _Demand = ("True or False", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1))
+_SYMBOL: _Demand = ("a Symbol with one output", lambda value: isinstance(value, Symbol) and len(value) == 1)
 _FINITE = _number("a finite number", lambda value: True)
 _FRACTION = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _DTYPE = _one_of("float16", "float32", "float64", "int8", "int32", "int64", "uint8", "bool")
-_RULES: dict[str, _Rule] = {
+_DEMANDS: dict[str, _Demand] = {
     **dict.fromkeys(("data", "label", "weight", "bias", "gamma", "beta", "moving_mean", "moving_var"), _SYMBOL),
     **dict.fromkeys(("no_bias", "flatten", "cudnn_off", "global_pool", "count_include_pad", "sparse_grad"), _FLAG),
     **dict.fromkeys(("fix_gamma", "use_global_stats", "output_mean_var"), _FLAG),
@@ -93,12 +93,12 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def _checked(name: str, operator: Callable[..., Symbol], options: dict[str, Any], **rules: _Rule) -> dict[str, Any]:
+def _checked(name: str, operator: Callable[..., Symbol], options: dict[str, Any], **demands: _Demand) -> dict[str, Any]:
     """Check a layer's options and return them as plain Python values. None stands for MXNet's default."""
     if not isinstance(name, str) or not name:
         raise InputError(f"A layer's first argument is its name, a string that is not empty, but it is {name!r}.")
-    rules = _RULES | rules
-    known = sorted(rules.keys() & {*inspect.signature(operator).parameters, "lr_mult", "wd_mult"})
+    demands = _DEMANDS | demands
+    known = sorted(demands.keys() & {*inspect.signature(operator).parameters, "lr_mult", "wd_mult"})
     plain = {}
     for key, value in options.items():
         if key not in known:
@@ -107,7 +107,7 @@ def _checked(name: str, operator: Callable[..., Symbol], options: dict[str, Any]
             continue
         if key == "dtype" and isinstance(value, type | np.dtype):
             value = np.dtype(value).name
-        words, test = rules[key]
+        words, test = demands[key]
         _require(test(value), name, f"{key} must be {words}, but it is {value!r}")
         if isinstance(value, tuple | list):
             value = tuple(map(int, value))
@@ -120,8 +120,8 @@ def _require(condition: object, name: str, problem: str) -> None:
         raise InputError(f"Layer {name!r}: {problem}.")
 
 
-def _layer(name: str, operator: Callable[..., Symbol], options: dict[str, Any], **rules: _Rule) -> Symbol:
-    options = _checked(name, operator, options, **rules)
+def _layer(name: str, operator: Callable[..., Symbol], options: dict[str, Any], **demands: _Demand) -> Symbol:
+    options = _checked(name, operator, options, **demands)
     try:
         return operator(name=name, **options)
     except mx.MXNetError as error:

@@ -16,7 +16,7 @@ from mxnet.ndarray import NDArray
 
 from mxtrain.errors import ShapeError
 from mxtrain.optim.operands import Form, Operand, checked, grouped, map_tree, write
-from mxtrain.optim.rules import Slots, UpdateRule
+from mxtrain.optim.steppers import Slots, Stepper
 from mxtrain.runtime import updating
 from mxtrain.runtime.modes import plain
 
@@ -91,8 +91,8 @@ class Layout(NamedTuple):
 class SlotStore:
     """Makes each weight's slots when they are first needed, and keeps them on the weight's context."""
 
-    def __init__(self, rule: UpdateRule) -> None:
-        self._rule = rule
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
         self.version = 0  # Grows whenever the arrays are replaced with others
         self.replace({})
 
@@ -112,9 +112,9 @@ class SlotStore:
         """New slots for a weight. They are not stored."""
         weight = plain(weight)
         if weight.dtype != np.float16:
-            return self._rule.init(name, weight)
+            return self._stepper.init(name, weight)
         master = weight.tostype("default").astype("float32")
-        return {"master": master, **self._rule.init(name, master)}
+        return {"master": master, **self._stepper.init(name, master)}
 
     def operand(self, name: str, weight: NDArray, grad: NDArray) -> Operand:
         """Check a weight and its gradient against each other and the slots, unless they are the last update's."""
@@ -149,7 +149,7 @@ class SlotStore:
             masters.append(SparseMaster(names[0], arrays[0]) if forms[names[0]].sparse else DenseMasters(names, arrays))
             for name, master in zip(names, masters[-1].masters, strict=True):
                 self.by_name[name]["master"] = master
-        self._layout = Layout(forms, self._rule.groups(forms), masters)
+        self._layout = Layout(forms, self._stepper.groups(forms), masters)
         return self._layout
 
 

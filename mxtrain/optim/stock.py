@@ -14,8 +14,8 @@ from mxnet.ndarray import NDArray
 from mxtrain.errors import InputError
 from mxtrain.optim.operands import Form, Operand, chunks, grouped
 from mxtrain.optim.optimizers import SGD, Adam, Optimizer
-from mxtrain.optim.rules import Slots, Update
 from mxtrain.optim.schedules import Schedule, as_schedule
+from mxtrain.optim.steppers import Slots, Update
 from mxtrain.runtime import updating
 from mxtrain.runtime.updating import Key
 
@@ -41,7 +41,7 @@ class _LentScheduler(NamedTuple):
         return self.rate(count - self.first_update - 1)
 
 
-class StockRule:
+class StockStepper:
     """An `mx.optimizer.Optimizer`. The Updater lends it the rate and the counts, so that they can be saved and set."""
 
     def __init__(self, optimizer: mx.optimizer.Optimizer) -> None:

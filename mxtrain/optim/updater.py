@@ -16,9 +16,9 @@ from mxtrain.keys import prefixed, under
 from mxtrain.optim import handover
 from mxtrain.optim.operands import Operand, global_norm, leaves, write
 from mxtrain.optim.optimizers import Optimizer
-from mxtrain.optim.rules import OwnRule, ParameterStep, Update, UpdateRule
 from mxtrain.optim.slots import SlotStore
-from mxtrain.optim.stock import RUNNING, StockRule
+from mxtrain.optim.steppers import OwnStepper, ParameterStep, Stepper, Update
+from mxtrain.optim.stock import RUNNING, StockStepper
 from mxtrain.runtime import gpus
 from mxtrain.runtime.contexts import computed_by_torch, resolve_context
 from mxtrain.runtime.updating import BOOKKEEPING
@@ -60,14 +60,14 @@ class Updater:
         self._lr_mult: ChainMap[str, float] = ChainMap({}, {})  # The user's, the net's
         self._wd_mult: ChainMap[str, float] = ChainMap({}, {}, {})  # The user's, the optimizer class's, the net's
         self.lr_mult, self.wd_mult = dict(lr_mult or {}), dict(wd_mult or {})
-        self._rule: UpdateRule = OwnRule(optimizer) if isinstance(optimizer, Optimizer) else StockRule(optimizer)
+        self._stepper: Stepper = OwnStepper(optimizer) if isinstance(optimizer, Optimizer) else StockStepper(optimizer)
         self._order: list[str] = []
         self._net_is_rescaled: bool | None = None  # Whether rescale_grad was set when a Session built its loss
         self._block: mx.gluon.Block | None = None
         self._fixed_rate: float | None = None
         self._rate_factor = 1.0
         self._counts: dict[str, int] = {}
-        self._store = SlotStore(self._rule)
+        self._store = SlotStore(self._stepper)
         self._changes: Changes | None = None
 
     @property
@@ -98,14 +98,14 @@ class Updater:
         self._order = sorted(names) if symbol is None else [name for name in symbol.list_arguments() if name in names]
         if self._net_is_rescaled is None:
             self._net_is_rescaled = self.rescale_grad is not None
-        if isinstance(self._rule, StockRule):
-            self._wd_mult.maps[1] = self._rule.follow(self._order, symbol)
+        if isinstance(self._stepper, StockStepper):
+            self._wd_mult.maps[1] = self._stepper.follow(self._order, symbol)
         self._store.forget_layout()
 
     @property
     def rescale_grad(self) -> float | None:
         """The optimizer's `rescale_grad`, if one was given to it."""
-        return self._rule.rescale_grad
+        return self._stepper.rescale_grad
 
     @property
     def native(self) -> Optimizer | None:
@@ -113,7 +113,7 @@ class Updater:
 
         Take the rate, the decay and the rescaling from `advance`, not from it.
         """
-        return self._rule.native
+        return self._stepper.native
 
     @property
     def learning_rate(self) -> float:
@@ -156,7 +156,7 @@ class Updater:
             wide = dict(operands)
             for masters in layout.masters:
                 masters.widen(wide)
-            self._rule.apply(update, layout.groups, wide, self._store.by_name)
+            self._stepper.apply(update, layout.groups, wide, self._store.by_name)
             for masters in layout.masters:
                 masters.narrow(operands)
         self._count(update)
@@ -178,8 +178,8 @@ class Updater:
         self._watch()
         update = self._next(names, self._rescale(batch_size))
         self._count(update)
-        first = self._rule.first_update
-        if isinstance(self._rule, StockRule):  # Its `learning_rate` follows this count.
+        first = self._stepper.first_update
+        if isinstance(self._stepper, StockStepper):  # Its `learning_rate` follows this count.
             vars(self.optimizer)["num_update"] = first + self.updates
         return [step._replace(count=first + step.count) if first else step for step in update.steps.values()]
 
@@ -206,7 +206,7 @@ class Updater:
         """Forget momenta and moments. The update count, and so the schedule, goes on."""
         self._store.replace({})
         self._counts = {}
-        self._rule.scalars = {key: value for key, value in self._rule.scalars.items() if key not in RUNNING}
+        self._stepper.scalars = {key: value for key, value in self._stepper.scalars.items() if key not in RUNNING}
 
     def to(self, context: mx.Context | str) -> None:
         """Move the state to another context."""
@@ -223,12 +223,12 @@ class Updater:
         attributes = self._watch().dump(codec) if self.updates else {}
         arrays |= prefixed(OWN, codec.ndarrays())
         return arrays, {
-            "optimizer": self._rule.kind,
+            "optimizer": self._stepper.kind,
             "updates": self.updates,
             "counts": dict(self._counts),
             "fixed_rate": self._fixed_rate,
             "rate_factor": self._rate_factor,
-            "scalars": dict(self._rule.scalars),
+            "scalars": dict(self._stepper.scalars),
             "attributes": attributes,
         }
 
@@ -236,9 +236,9 @@ class Updater:
         self, weights: Mapping[str, NDArray], arrays: Mapping[str, NDArray], info: Mapping[str, Any]
     ) -> None:
         """Take over what `state()` returned, for `weights` on any context."""
-        if info["optimizer"] != self._rule.kind:
+        if info["optimizer"] != self._stepper.kind:
             raise FormatError(
-                f"The saved state is of the optimizer {info['optimizer']}, but this one is {self._rule.kind}."
+                f"The saved state is of the optimizer {info['optimizer']}, but this one is {self._stepper.kind}."
             )
         self._watch()
         own = {key: array.asnumpy() for key, array in under(OWN, arrays).items()}
@@ -258,7 +258,7 @@ class Updater:
         self._store.replace(slots)
         context = next((weight.context for weight in weights.values()), None)
         Codec(own, context=context).assign(self.optimizer, info.get("attributes", {}))
-        self._counts, self._rule.scalars = dict(info["counts"]), dict(info["scalars"])
+        self._counts, self._stepper.scalars = dict(info["counts"]), dict(info["scalars"])
         self.updates, self._fixed_rate, self._rate_factor = info["updates"], info["fixed_rate"], info["rate_factor"]
 
     def take_over(self, source: object, weights: Mapping[str, NDArray], *, updates: int | None = None) -> None:
@@ -267,7 +267,7 @@ class Updater:
         Module's .states files hold no count, so give that as `updates`. The settings stay those of this optimizer.
         """
         found = handover.read(source, self.optimizer, weights, self._order or list(weights), self._block)
-        counts, first = found.counts, self._rule.first_update
+        counts, first = found.counts, self._stepper.first_update
         if updates is not None:
             counts = dict.fromkeys(counts, whole("updates", updates, 0))
         total = found.updates if updates is None else int(updates)
@@ -287,7 +287,7 @@ class Updater:
                     write(target, array)
         self._store.replace(slots)
         self._counts = {name: max(count - first, 0) for name, count in counts.items()}
-        self.updates, self._rule.scalars = total - first, found.scalars
+        self.updates, self._stepper.scalars = total - first, found.scalars
 
     def _watch(self) -> Changes:
         """Follow the optimizer's attributes from its first use. What they are until then is the user's settings."""
@@ -296,7 +296,7 @@ class Updater:
         return self._changes
 
     def _rate(self, done: int) -> float:
-        rate = self._rule.rate(done) if self._fixed_rate is None else self._fixed_rate
+        rate = self._stepper.rate(done) if self._fixed_rate is None else self._fixed_rate
         if type(rate) is not float or not 0 <= rate < math.inf:
             check_number(f"The learning rate after {done} updates", rate)
         return float(rate) * self._rate_factor
@@ -318,8 +318,8 @@ class Updater:
 
     def _next(self, names: Collection[str], rescale: float) -> Update:
         """The next update. This changes nothing."""
-        rate, decay = self.learning_rate, self._rule.wd
-        own_rates, own_decays = self._rule.multipliers()
+        rate, decay = self.learning_rate, self._stepper.wd
+        own_rates, own_decays = self._stepper.multipliers()
         rates, decays = _flattened(self._lr_mult) | own_rates, _flattened(self._wd_mult) | own_decays
         steps = {}
         for name in names:

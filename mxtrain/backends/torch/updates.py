@@ -15,7 +15,7 @@ from mxtrain.backends.torch import update_kernels as kernels
 from mxtrain.backends.torch.arrays import tensor_of
 from mxtrain.backends.torch.operators.dtypes import at_least_float32
 from mxtrain.optim.optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
-from mxtrain.optim.rules import ParameterStep
+from mxtrain.optim.steppers import ParameterStep
 from mxtrain.optim.updater import Updater
 
 Arrays = Mapping[str, NDArray]

@@ -1,4 +1,4 @@
-"""What the Updater asks of an optimizer, and the answer for mxtrain's own."""
+"""A Stepper adapts an optimizer to the Updater. This has the protocol, and the Stepper of mxtrain's own optimizers."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Update(NamedTuple):
     wd_mult: Mapping[str, float]
 
 
-class UpdateRule(Protocol):
+class Stepper(Protocol):
     kind: str  # The optimizer's name in a checkpoint
     first_update: int  # Where its schedule and its counts begin
     scalars: dict[str, float]  # Numbers that it changes in itself, such as Nadam's m_schedule
@@ -65,7 +65,7 @@ class UpdateRule(Protocol):
     ) -> None: ...
 
 
-class OwnRule:
+class OwnStepper:
     """One of mxtrain's optimizers."""
 
     first_update = 0
