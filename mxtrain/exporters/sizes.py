@@ -15,7 +15,7 @@ import numpy as np
 
 from mxtrain.errors import InputError, ShapeError, is_whole, unknown_name
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, upstream
-from mxtrain.graph.shapes import Shape, Spec, batch_size, has_open_shape, tensor_shapes
+from mxtrain.graph.shapes import Shape, Spec, batch_size, has_open_shape, row_axes, tensor_shapes
 
 Dim: TypeAlias = tuple[int, ...]  # The length of an axis in each trial, the first of which is the example
 Shapes: TypeAlias = dict[str, Shape]
@@ -46,8 +46,7 @@ class Formula(NamedTuple):
 
 def batch_axis(specs: Mapping[str, Spec]) -> FreeAxis:
     rows = batch_size(specs)
-    places = [(name, spec.batch_axis) for name, spec in specs.items() if spec.batch_axis is not None]
-    return FreeAxis("batch", tuple((name, axis) for name, axis in places if specs[name].shape[axis] == rows), rows)
+    return FreeAxis("batch", tuple(row_axes(specs, rows).items()), rows)
 
 
 def named_axes(dynamic: Dynamic | None, specs: Mapping[str, Spec], used: Collection[str]) -> list[FreeAxis]:

@@ -22,6 +22,7 @@ from mxtrain.model.setup import BlockSetup
 from mxtrain.runtime import eager
 from mxtrain.runtime.places import Generator
 from mxtrain.runtime.reachable import PythonState
+from mxtrain.session.base import block_setup
 from mxtrain.session.session import Session
 
 Path: TypeAlias = tuple[str, ...]  # From the root to a child, such as ("features", "4", "0", "body")
@@ -210,14 +211,8 @@ def _structure(result: Nested) -> object:
     return Graph.parse(mx.sym.Group(_symbols(result))).structure()
 
 
-def setup_of(session: Session) -> BlockSetup:
-    setup = session._model.setup
-    assert setup is not None
-    return setup
-
-
 def _trace(session: Session, mode: Callable[[], contextlib.AbstractContextManager[object]]) -> Trace:
-    setup = setup_of(session)
+    setup = block_setup(session)
     block, recorder, state = setup.block, _Recorder(setup), PythonState([setup.block])
 
     def compute() -> Nested:

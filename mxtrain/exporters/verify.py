@@ -16,7 +16,7 @@ from mxtrain.backends.mxnet.binding import corrected_executor
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.exporters.deploy import prediction_graph
 from mxtrain.exporters.sizes import Shapes, Sizes, is_numpy, shapes_of
-from mxtrain.exporters.tracing import NoGraphError, Trace, setup_of
+from mxtrain.exporters.tracing import NoGraphError, Trace
 from mxtrain.graph import traits
 from mxtrain.graph.calls import arguments, flattened
 from mxtrain.graph.heads import origin
@@ -27,6 +27,7 @@ from mxtrain.graph.shapes import Shape, Spec, batch_size, has_open_shape, shapes
 from mxtrain.runtime import eager, gluon
 from mxtrain.runtime.modes import seeded
 from mxtrain.runtime.reachable import PythonState
+from mxtrain.session.base import block_setup
 from mxtrain.session.session import Session
 
 Arrays = dict[str, np.ndarray]
@@ -172,7 +173,7 @@ def _rewired(inputs: Mapping[Node, list[Tensor]]) -> Iterator[None]:
 
 def _in_training(session: Session, recording: bool, batch: Arrays) -> list[np.ndarray]:
     """What a block's code returns when it is told that it is training, while its operators predict."""
-    setup = setup_of(session)
+    setup = block_setup(session)
     arrays = {name: mx.nd.array(array, session.context, array.dtype) for name, array in batch.items()}
     with (
         setup.numpy.entered(),

@@ -16,7 +16,7 @@ from mxtrain.arrays import Array
 from mxtrain.errors import ShapeError, listed
 from mxtrain.graph.nodes import Graph, Tensor
 from mxtrain.graph.rows import Axes, Example, Place, row_places
-from mxtrain.graph.shapes import Shape, changed_axes, named_shapes, tensor_shapes
+from mxtrain.graph.shapes import Shape, Spec, changed_axes, named_shapes, tensor_shapes
 
 Sized = tuple[np.ndarray, int]  # A result, and the number of rows that it was computed from
 
@@ -83,21 +83,30 @@ def concatenate(name: str, pieces: Sequence[Array], axis: int) -> Array:
     return joined
 
 
+def _of_place(place: Place, shape: Shape, rows: int) -> Layout:
+    repeats = shape[place.axis] > place.run * rows
+    return Layout(place.axis, place.run if repeats else None)
+
+
 def of_input(shape: Shape, axis: int, rows: int, time_major: bool) -> Layout | None:
-    """From the axis that the input's Spec gives. Labels may come flat, several to a row."""
-    axis = min(axis, len(shape) - 1)
-    if shape[axis] % rows:
-        return None
-    return Layout(axis, 1 if time_major and len(shape) == 1 and shape[axis] > rows else None)
+    """From the axis that the input's Spec gives."""
+    place = Place.of_input(shape, axis, rows, time_major)
+    return _of_place(place, shape, rows) if place else None
+
+
+def of_state(spec: Spec, rows: int) -> Spec:
+    """A carried state's Spec with its batch axis. One of three axes is taken for an RNN's, if that fits."""
+    if spec.batch_axis != 0:
+        return spec
+    fitting = [axis for axis, size in enumerate(spec.shape) if size == rows]
+    return attrs.evolve(spec, batch_axis=1 if len(spec.shape) == 3 and 1 in fitting else next(iter(fitting), None))
 
 
 def in_graph(graph: Graph, given: Mapping[str, Shape], rows: int, axes: Axes) -> dict[Tensor, Layout]:
     """The layouts of a graph's tensors at the `given` shapes, which have several rows. This alters `graph`."""
-    shapes, layouts = tensor_shapes(graph, given), {}
-    for tensor, place in row_places(graph, given, rows, axes).items():
-        repeats = shapes[tensor][place.axis] > place.run * rows
-        layouts[tensor] = Layout(place.axis, place.run if repeats else None)
-    return layouts
+    shapes = tensor_shapes(graph, given)
+    places = row_places(graph, given, rows, axes)
+    return {tensor: _of_place(place, shapes[tensor], rows) for tensor, place in places.items()}
 
 
 def by_name(symbol: mx.sym.Symbol, given: Mapping[str, Shape], rows: int, axes: Axes) -> dict[str, int | None]:

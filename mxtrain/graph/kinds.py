@@ -23,10 +23,6 @@ def is_random(node: Node) -> bool:
     return always_random(node) or node.op == "Custom" or node.function == "rrelu" or bool(node.subgraphs)
 
 
-def is_sampler(operator: str) -> bool:
-    return operator in traits.SAMPLER
-
-
 def steady_options(node: Node) -> dict[str, str]:
     """The options with which a layer trains without random numbers or the batch's statistics, on dense arrays."""
     if node.op in ("Dropout", "RNN"):

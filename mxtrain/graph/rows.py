@@ -31,15 +31,12 @@ class Example:
     axes: Axes
 
     def places(self, given: Mapping[str, Shape], rows: int) -> dict[str, Place]:
-        """Where the inputs hold their `rows`. Labels may come flat, several to a row."""
-        places = {}
-        for name, axis in self.axes:
-            if shape := given.get(name):
-                axis = min(axis, len(shape) - 1)
-                flat_by_time = self.axes[0][1] and len(shape) == 1
-                if shape[axis] % rows == 0:
-                    places[name] = Place(axis, 1 if flat_by_time else shape[axis] // rows)
-        return places
+        """Where the inputs hold their `rows`."""
+        time_major = bool(self.axes) and self.axes[0][1] > 0
+        found = {
+            name: Place.of_input(given[name], axis, rows, time_major) for name, axis in self.axes if given.get(name)
+        }
+        return {name: place for name, place in found.items() if place}
 
     def shapes(self, given: Mapping[str, Shape], rows: int) -> dict[str, Shape]:
         """The shapes that a batch of `rows` rows would have with as many as the example."""
@@ -62,6 +59,14 @@ class Place:
             if not rest and size % (run * rows) == 0:
                 return cls(axis, run)
         return None
+
+    @classmethod
+    def of_input(cls, shape: Shape, axis: int, rows: int, time_major: bool) -> Place | None:
+        """From the axis that the input's Spec gives. Labels may come flat, several to a row."""
+        axis = min(axis, len(shape) - 1)
+        if shape[axis] % rows:
+            return None
+        return cls(axis, 1 if time_major and len(shape) == 1 else shape[axis] // rows)
 
     def stride(self, shape: Shape) -> int:
         return self.run * math.prod(shape[self.axis + 1 :])

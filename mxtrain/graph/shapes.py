@@ -104,13 +104,17 @@ def batch_size(specs: Mapping[str, Spec]) -> int:
     return next((spec.shape[spec.batch_axis] for spec in specs.values() if spec.batch_axis is not None), 0)
 
 
+def row_axes(specs: Mapping[str, Spec], rows: int) -> dict[str, int]:
+    """The batch axis of each input that has one entry for each of the example's `rows`. A table of anchors has not."""
+    axes = {name: spec.batch_axis for name, spec in specs.items() if spec.batch_axis is not None}
+    return {name: axis for name, axis in axes.items() if specs[name].shape[axis : axis + 1] == (rows,)}
+
+
 def shapes_at(specs: Mapping[str, Spec], rows: int) -> dict[str, Shape]:
     """The inputs' shapes at another batch size."""
-    example = batch_size(specs)
+    axes = row_axes(specs, batch_size(specs))
     return {
-        name: tuple(
-            rows if (axis, size) == (spec.batch_axis, example) else size for axis, size in enumerate(spec.shape)
-        )
+        name: tuple(rows if axis == axes.get(name) else size for axis, size in enumerate(spec.shape))
         for name, spec in specs.items()
     }
 

@@ -11,8 +11,9 @@ from mxnet.ndarray import NDArray
 
 from mxtrain.errors import InputError, listed
 from mxtrain.keys import translate
-from mxtrain.optim.operands import Tree, leaves
+from mxtrain.optim.operands import Tree, leaves, write
 from mxtrain.optim.optimizers import SGD, Adam, Optimizer, RMSProp
+from mxtrain.optim.steppers import Slots
 from mxtrain.optim.stock import RUNNING
 from mxtrain.runtime import updating
 
@@ -26,6 +27,19 @@ class Handover(NamedTuple):
     counts: dict[str, int]
     updates: int
     scalars: dict[str, float]
+
+    def write_into(self, slots: Mapping[str, Slots]) -> None:
+        for name, given in self.slots.items():
+            for slot, arrays in given.items():
+                targets = list(leaves(slots[name].get(slot)).values())
+                shapes = [[array.shape for array in side] for side in (arrays, targets)]
+                if slot == "state" and shapes[0] != shapes[1]:
+                    raise InputError(
+                        f"The state of {name} has the shapes {shapes[0]}, but this optimizer needs {shapes[1]}. "
+                        "Give it the settings of the other, such as its momentum."
+                    )
+                for target, array in zip(targets, arrays, strict=False):
+                    write(target, array)
 
 
 def read(

@@ -12,11 +12,13 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from mxtrain.errors import InputError
+from mxtrain.graph import traits
 from mxtrain.optim.operands import Form, Operand, chunks, grouped
 from mxtrain.optim.optimizers import SGD, Adam, Optimizer
 from mxtrain.optim.schedules import Schedule, as_schedule
 from mxtrain.optim.steppers import Slots, Update
-from mxtrain.runtime import updating
+from mxtrain.runtime import eager, updating
+from mxtrain.runtime.modes import Seed
 from mxtrain.runtime.updating import Key
 
 RUNNING = ("m_schedule", "cur_lr", "last_lr")  # The state that Nadam and LARS keep in themselves
@@ -235,3 +237,10 @@ class StockStepper:
             yield
         finally:
             own.update(kept)
+
+
+@contextlib.contextmanager
+def seeded_draws(seed: Seed) -> Iterator[None]:
+    """Apply `seed` when a random operator is first called. Most optimizers call none, and seeding is slow."""
+    with seed, eager.OperatorHooks(dict.fromkeys(traits.SAMPLER, lambda _: seed.apply())).installed():
+        yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import ChainMap
 from collections.abc import Collection, Mapping, MutableMapping
@@ -18,9 +19,10 @@ from mxtrain.optim.operands import Operand, global_norm, leaves, write
 from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.slots import SlotStore
 from mxtrain.optim.steppers import OwnStepper, ParameterStep, Stepper, Update
-from mxtrain.optim.stock import RUNNING, StockStepper
+from mxtrain.optim.stock import RUNNING, StockStepper, seeded_draws
 from mxtrain.runtime import gpus
 from mxtrain.runtime.contexts import computed_by_torch, resolve_context
+from mxtrain.runtime.modes import Seed
 from mxtrain.runtime.updating import BOOKKEEPING
 
 _BULK = 32  # Operators that the engine runs as one job, with one hand-over to its thread and one wait for a GPU
@@ -178,9 +180,20 @@ class Updater:
         self._watch()
         update = self._next(names, self._rescale(batch_size))
         self._count(update)
-        first = self._stepper.first_update
         if isinstance(self._stepper, StockStepper):  # Its `learning_rate` follows this count.
-            vars(self.optimizer)["num_update"] = first + self.updates
+            vars(self.optimizer)["num_update"] = self._stepper.first_update + self.updates
+        return self._steps(update)
+
+    def next_steps(self, names: Collection[str]) -> list[ParameterStep]:
+        """What `advance` would return, without counting an update."""
+        return self._steps(self._next(names, self._rescale(1)))
+
+    def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
+        """Surrounds an update, so that an optimizer that draws random numbers, as SGLD does, gets them from `seed`."""
+        return contextlib.nullcontext() if self.native is not None else seeded_draws(Seed(seed, self.updates))
+
+    def _steps(self, update: Update) -> list[ParameterStep]:
+        first = self._stepper.first_update
         return [step._replace(count=first + step.count) if first else step for step in update.steps.values()]
 
     def slots(self, name: str, weight: NDArray) -> dict[str, NDArray]:
@@ -261,6 +274,13 @@ class Updater:
         self._counts, self._stepper.scalars = dict(info["counts"]), dict(info["scalars"])
         self.updates, self._fixed_rate, self._rate_factor = info["updates"], info["fixed_rate"], info["rate_factor"]
 
+    def keep_only(self, kept: Mapping[str, NDArray], known: Collection[str]) -> None:
+        """Drop the state of those `known` weights that are not `kept`."""
+        gone = tuple(f"{name}/" for name in known if name not in kept)
+        arrays, info = self.state()
+        info["counts"] = {name: count for name, count in info["counts"].items() if name in kept}
+        self.load_state(kept, {key: array for key, array in arrays.items() if not key.startswith(gone)}, info)
+
     def take_over(self, source: object, weights: Mapping[str, NDArray], *, updates: int | None = None) -> None:
         """Copy the optimizer's state and update count from a Module, a Trainer or an `mx.optimizer.Updater`.
 
@@ -274,17 +294,7 @@ class Updater:
         if total < first:
             raise InputError(f"The state is that of update {total}, but this optimizer's begin_num_update is {first}.")
         slots = {name: self._store.fresh(name, weights[name]) for name in counts}
-        for name, given in found.slots.items():
-            for slot, arrays in given.items():
-                targets = list(leaves(slots[name].get(slot)).values())
-                shapes = [[array.shape for array in side] for side in (arrays, targets)]
-                if slot == "state" and shapes[0] != shapes[1]:
-                    raise InputError(
-                        f"The state of {name} has the shapes {shapes[0]}, but this optimizer needs {shapes[1]}. "
-                        "Give it the settings of the other, such as its momentum."
-                    )
-                for target, array in zip(targets, arrays, strict=False):
-                    write(target, array)
+        found.write_into(slots)
         self._store.replace(slots)
         self._counts = {name: max(count - first, 0) for name, count in counts.items()}
         self.updates, self._stepper.scalars = total - first, found.scalars

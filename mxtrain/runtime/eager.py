@@ -5,22 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
 from typing import Any
 
 import attrs
 import mxnet as mx
-import numpy as np
 from mxnet.base import _LIB
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray, register
 
 from mxtrain.runtime import gpus
-from mxtrain.runtime.modes import classic
 from mxtrain.runtime.private import operator_handle
-
-# A Parameter's arrays, and a recurrent cell's counts for naming its steps
-_GLUONS_OWN = frozenset({"_data", "_grad", "_deferred_init", "_counter", "_init_counter"})
 
 
 def is_hybridized(block: object) -> bool:
@@ -70,60 +64,6 @@ class OtherGraph:
 
     def __exit__(self, *_: object) -> None:
         self.__enter__()
-
-
-class Attributes:
-    """The attributes that some objects have now, with the contents of the lists, dicts and arrays among them."""
-
-    def __init__(self, holders: Iterable[object]) -> None:
-        self._dicts: list[tuple[dict[Any, object], dict[Any, object]]] = []
-        self._lists: list[tuple[list[object], list[object]]] = []
-        self._arrays: list[tuple[NDArray, np.ndarray]] = []
-        pending: list[object] = [vars(holder) for holder in holders]
-        seen = set()
-        while pending:
-            value = pending.pop()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, dict):
-                self._dicts.append((value, dict(value)))
-                pending += [item for key, item in value.items() if key not in _GLUONS_OWN]
-            elif isinstance(value, list | tuple):
-                pending += value
-                if isinstance(value, list):
-                    self._lists.append((value, list(value)))
-            elif isinstance(value, NDArray) and value.stype == "default":
-                self._arrays.append((value, classic(value).asnumpy()))
-
-    def replaced(self) -> list[tuple[object, object]]:
-        """The key and the earlier value, if any, of each attribute or item that has been given another value."""
-        pairs = [(dict(enumerate(live)), dict(enumerate(saved))) for live, saved in self._lists]
-        return [
-            (key, saved.get(key))
-            for live, saved in pairs + self._dicts
-            for key in live.keys() - _GLUONS_OWN
-            if not _same(live[key], saved.get(key))
-        ]
-
-    def _overwritten(self) -> list[tuple[NDArray, np.ndarray]]:
-        return [
-            (array, values) for array, values in self._arrays if classic(array).asnumpy().tobytes() != values.tobytes()
-        ]
-
-    def restore(self) -> None:
-        for live, saved in self._dicts:
-            live.clear()
-            live.update(saved)
-        for items, earlier in self._lists:
-            items[:] = earlier
-        for array, values in self._overwritten():
-            classic(array)._sync_copyfrom(values)
-
-
-def _same(one: object, other: object) -> bool:
-    """Whether they are one object, or equal numbers."""
-    return one is other or (isinstance(one, Real) and isinstance(other, Real) and one == other)
 
 
 class Substitution:
@@ -235,7 +175,6 @@ class Call:
     op: str
     inputs: list[NDArray]
     options: dict[str, object]
-    has_out: bool = False  # The caller has given an array to write into.
     run: Callable[[], Any] = attrs.field(init=False, repr=False)  # Makes the call, for a hook that wants its result
 
 
@@ -270,7 +209,7 @@ class OperatorHooks:
         if handle not in self._hooks:
             return invoke(handle, inputs, keys, values, *rest)
         name, hook = self._hooks[handle]
-        call = Call(name, list(inputs), dict(zip(keys, values, strict=True)), rest[0] is not None)
+        call = Call(name, list(inputs), dict(zip(keys, values, strict=True)))
         call.run = lambda: invoke(handle, call.inputs, list(call.options), list(call.options.values()), *rest)
         try:
             result = hook(call)

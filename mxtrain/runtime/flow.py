@@ -8,7 +8,6 @@ import io
 import logging
 import os
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -38,14 +37,6 @@ def users_line(error: BaseException | None = None) -> str:
     else:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     return next((_where(frame.f_code, line) for frame, line in frames if _is_users(frame)), "")
-
-
-def in_custom_operator() -> bool:
-    """Whether MXNet has called this code back on a thread of its own, for a CustomOp or an autograd.Function."""
-    if not threading.current_thread().name.startswith("Dummy-"):  # Python's name for a thread that it didn't start
-        return False
-    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
-    return not modules.isdisjoint({"mxnet.operator", "mxnet.autograd"})
 
 
 class Flow:

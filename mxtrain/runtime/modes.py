@@ -7,6 +7,7 @@ import functools
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
@@ -67,6 +68,14 @@ def like(own: NDArray, array: NDArray) -> NDArray:
     with mx.util.np_shape(True):
         view = array.as_np_ndarray()
         return view if own.shape else view.reshape_view(())
+
+
+def in_custom_operator() -> bool:
+    """Whether MXNet has called this code back on a thread of its own, for a CustomOp or an autograd.Function."""
+    if not threading.current_thread().name.startswith("Dummy-"):  # Python's name for a thread that it didn't start
+        return False
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
+    return not modules.isdisjoint({"mxnet.operator", "mxnet.autograd"})
 
 
 @contextlib.contextmanager

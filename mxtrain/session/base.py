@@ -17,16 +17,15 @@ from mxtrain.graph.reduction import Reduction
 from mxtrain.graph.shapes import Spec
 from mxtrain.keys import Names
 from mxtrain.model.model import Model
+from mxtrain.model.setup import BlockSetup
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays, LoadReport, ParameterOwner, ParameterSource, assign, match
 from mxtrain.runtime import gluon
-from mxtrain.runtime.flow import in_custom_operator
-from mxtrain.runtime.modes import Arguments, Result, exclusively
-from mxtrain.session import updates
+from mxtrain.runtime.modes import Arguments, Result, exclusively, in_custom_operator
 from mxtrain.session.batches import Reader
 from mxtrain.session.choice import Placement, runner_for
 from mxtrain.session.guard import Guard
-from mxtrain.session.live_params import LiveParams
+from mxtrain.session.results import LiveParams
 from mxtrain.session.splitting import Splitter
 from mxtrain.session.states import Carried, States
 
@@ -262,7 +261,12 @@ class SessionBase(ParameterOwner):
         placement = self._placement.suited_to(model)
         kept = [name for name, parameter in model.parameters.items() if old.parameters.get(name) is parameter]
         if self._updater and len(kept) < len(old.parameters):
-            updates.keep_only(self._updater, {name: model.params[name] for name in kept}, old.params)
+            self._updater.keep_only({name: model.params[name] for name in kept}, old.params)
         model.frozen = [name for name in old.frozen if name in model.params]
         self._unshared += [name for name in model.params if name not in kept]
         self._connect(model, placement)
+
+
+def block_setup(session: SessionBase) -> BlockSetup:
+    """How a Session calls its block, for code that must call it in the same way."""
+    return session._model.setup

@@ -12,7 +12,7 @@ from mxtrain.arrays import Array, ArrayLike, as_numpy, is_array, is_tensor
 from mxtrain.errors import InputError, ShapeError, listed
 from mxtrain.graph.objective import Mode, out_grad_dtype, out_grad_name
 from mxtrain.graph.rows import Example
-from mxtrain.graph.shapes import Shape, Spec, batch_size
+from mxtrain.graph.shapes import Shape, Spec, batch_size, row_axes
 from mxtrain.model.model import Model, bucket_of
 from mxtrain.model.protocol import Batch
 from mxtrain.runtime.modes import classic
@@ -29,10 +29,9 @@ class Reader:
         self._all = self._inputs + self._labels
         self._predicted_from = [name for name in self._inputs if name not in model.training_only]
         self._first = model.inputs[self._inputs[0]]
-        # The arrays that have one entry for each row. Others, such as a table of anchors, go whole to every device.
         rows = batch_size(model.inputs)
         axes = {name: spec.batch_axis for name, spec in self._specs.items() if spec.batch_axis is not None}
-        self._rowwise = [name for name, axis in axes.items() if self._specs[name].shape[axis : axis + 1] == (rows,)]
+        self._rowwise = list(row_axes(self._specs, rows))  # The other inputs go whole to every device.
         self._axes = {name: axis for name, axis in axes.items() if name in self._rowwise or name in self._labels}
         self._example = Example(rows, tuple(self._axes.items()))
 

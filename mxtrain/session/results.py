@@ -1,13 +1,18 @@
-"""What a pass gives back. All of it belongs to the caller: no later pass overwrites it."""
+"""What a Session hands to its caller: a pass's results, which no later pass overwrites, and the live parameters."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+import mxnet as mx
 import numpy as np
 
-from mxtrain.arrays import to_numpy
+from mxtrain.arrays import ArrayLike, to_numpy
+from mxtrain.errors import unknown_name
 from mxtrain.model.protocol import Outputs
+from mxtrain.params import assign, match
+from mxtrain.runtime.modes import exclusive
 
 
 class StepResult:
@@ -46,3 +51,32 @@ class Predictions(list[np.ndarray]):
     def __init__(self, outputs: list[np.ndarray], fetched: dict[str, np.ndarray]) -> None:
         super().__init__(outputs)
         self.fetched = fetched
+
+
+class LiveParams(dict[str, mx.nd.NDArray]):
+    """Assigning to a name writes into its array. Removing a name affects only this mapping."""
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        self.update({name: value})
+
+    @exclusive
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(*args, **kwargs)
+        for name in given:
+            if name not in self:
+                raise unknown_name("parameter", name, self)
+        values, report = match(given, {name: self[name].shape for name in given})
+        report.require_all()
+        assign(self, values)
+
+    def __ior__(self, other: Any) -> LiveParams:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, mx.nd.NDArray]]]:
+        return dict, (dict(self),)  # A copy is a plain dict.
+
+    def setdefault(self, name: str, default: object = None) -> mx.nd.NDArray:
+        if name not in self:
+            raise unknown_name("parameter", name, self)
+        return self[name]

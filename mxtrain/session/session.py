@@ -25,7 +25,7 @@ from mxtrain.optim.optimizers import Optimizer
 from mxtrain.optim.updater import Updater
 from mxtrain.params import ParameterSource
 from mxtrain.runtime.modes import NumpyMode, Seed, exclusively, seeded
-from mxtrain.session import scoring, updates
+from mxtrain.session import scoring
 from mxtrain.session.accumulator import Accumulator, Part
 from mxtrain.session.base import SessionBase, in_turn
 from mxtrain.session.batches import BatchLike
@@ -166,7 +166,7 @@ class Session(SessionBase):
                 if given and len(given) != len(names := outputs.outline.output_names):
                     raise InputError(f"out_grads has {len(given)} entries, but the outputs are: {listed(names)}.")
                 if self.watchers:
-                    require_finite(self, self._runner, read, task, outputs)
+                    require_finite(self, self.watchers, self._runner, read, task, outputs)
                 carried = self._states.take(outputs, fetch)
                 with scoring.scored(metrics, read, outputs, self._model, self.context, self._loss_totals):
                     if accumulates:
@@ -359,4 +359,5 @@ class Session(SessionBase):
         """Update these parameters, except the gammas that a BatchNorm's `fix_gamma` defines as 1."""
         for watcher in self.watchers:
             watcher.before_update(self)
-        updates.apply(self._runner, self.updater, [n for n in names if n not in self._model.fixed_gammas], self.seed)
+        with self.updater.seeded(self.seed):
+            self._runner.update(self.updater, [name for name in names if name not in self._model.fixed_gammas])

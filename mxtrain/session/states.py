@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import attrs
 import numpy as np
 
 from mxtrain.arrays import Array, as_numpy, to_numpy
 from mxtrain.errors import InputError, ShapeError, is_whole, unknown_name
+from mxtrain.graph import batch_axis
 from mxtrain.graph.nodes import Graph
 from mxtrain.graph.objective import Slot, resolve
-from mxtrain.graph.shapes import Shape, Spec, batch_size
+from mxtrain.graph.shapes import Shape, batch_size
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Outputs
 
@@ -34,7 +34,7 @@ class States:
         if name in self.sources:
             raise InputError(f"The state {name} can't be the first input, which gives a batch its number of rows.")
         rows = batch_size(model.inputs)
-        self.specs = {name: _with_batch_axis(model.inputs[name], rows) for name in self.sources}
+        self.specs = {name: batch_axis.of_state(model.inputs[name], rows) for name in self.sources}
         model.inputs.update(self.specs)
         self.fetch = tuple(str(name) for kind, name in self.sources.values() if kind == "fetch")
 
@@ -98,11 +98,3 @@ def _slot(model: Model, name: str, source: str | int, offset: int) -> Slot:
     if resolve(source, named) is None:
         raise unknown_name("tensor", source, named)
     return "fetch", source
-
-
-def _with_batch_axis(spec: Spec, rows: int) -> Spec:
-    """A shape doesn't say which axis the rows are on. A state of three axes is taken for an RNN's, if that fits."""
-    if spec.batch_axis != 0:
-        return spec
-    fitting = [axis for axis, size in enumerate(spec.shape) if size == rows]
-    return attrs.evolve(spec, batch_axis=1 if len(spec.shape) == 3 and 1 in fitting else next(iter(fitting), None))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import attrs
 import mxnet as mx
@@ -13,9 +13,7 @@ import numpy as np
 from mxtrain.arrays import Array
 from mxtrain.errors import NonFiniteError
 from mxtrain.model.protocol import Batch, Observer, Outputs, Runner, Task
-
-if TYPE_CHECKING:
-    from mxtrain.session.session import Session
+from mxtrain.session.base import SessionBase
 
 
 class Watcher(Protocol):
@@ -25,19 +23,21 @@ class Watcher(Protocol):
     def check_finite(self) -> bool:
         """Whether every step must be checked for NaN and infinity before it updates."""
 
-    def before_pass(self, session: Session, training: bool) -> Observer | None:
+    def before_pass(self, session: SessionBase, training: bool) -> Observer | None:
         """Who is to be shown the coming pass, if anyone."""
 
-    def before_update(self, session: Session) -> None:
+    def before_update(self, session: SessionBase) -> None:
         """`session.grads` is final, and the weights are about to change."""
 
-    def explain(self, session: Session, replay: Callable[[Observer], None]) -> NonFiniteError:
+    def explain(self, session: SessionBase, replay: Callable[[Observer], None]) -> NonFiniteError:
         """Locate the fault of a step that was not finite. `replay(observer)` repeats its pass, and changes nothing."""
 
 
-def require_finite(session: Session, runner: Runner, batch: Batch, task: Task, outputs: Outputs) -> None:
+def require_finite(
+    session: SessionBase, watchers: Sequence[Watcher], runner: Runner, batch: Batch, task: Task, outputs: Outputs
+) -> None:
     """With `check_finite`, undo a pass that was not finite, and raise the error that names the first bad tensor."""
-    watcher = next((watcher for watcher in session.watchers if watcher.check_finite), None)
+    watcher = next((watcher for watcher in watchers if watcher.check_finite), None)
     if watcher is None:
         return
 

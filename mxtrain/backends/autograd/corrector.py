@@ -71,7 +71,6 @@ class Corrector:
         blocks: Sequence[mx.gluon.Block] | None = None,
         parameters: Mapping[str, NDArray] | None = None,
         trained: Collection[str] = (),
-        statistics: Collection[str] = (),
     ) -> None:
         parameters = parameters or {}
         self._names = {id(array): name for name, array in parameters.items()}
@@ -107,8 +106,8 @@ class Corrector:
             "bind": executors.bind_corrected,
         }
 
-    def installed(self, training: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Correct this thread's calls. Each goes by autograd's mode at the time, whatever `training` is."""
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        """Correct this thread's calls. Each goes by autograd's mode at the time."""
         return contextlib.nullcontext() if self._is_idle else patches.installed(self.hooks)
 
     def _attach_grad(self, stock: Stock, array: NDArray, grad_req: str = "write", *args: Any, **kwargs: Any) -> None:

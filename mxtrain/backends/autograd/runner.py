@@ -62,7 +62,7 @@ class AutogradRunner(DeviceRunner):
                 self._frozen_graphs.append(eager.OtherGraph(block, graph.symbol()))
         hooks = dict.fromkeys(traits.BATCH_NORM if still else (), self._freeze_statistics)
         self._inspector = Inspector(hooks, lambda key: self._journal.note(key))
-        self._corrector = Corrector(self._blocks, self._handles, self.grads, self.model.auxiliary)
+        self._corrector = Corrector(self._blocks, self._handles, self.grads)
 
     def _handle(self, name: str) -> NDArray:
         """A parameter's memory as the block expects it, marked for a gradient if it is trained."""
@@ -151,7 +151,7 @@ class AutogradRunner(DeviceRunner):
         stack.enter_context(self._setup.numpy.entered())
         stack.enter_context(self.context)
         stack.enter_context(mx.autograd.record(training) if notes.recorded else mx.autograd.pause())
-        stack.enter_context(self._corrector.installed(training))
+        stack.enter_context(self._corrector.installed())
         self._inspector.install(stack, notes, calls_graphs := block_traits.calls_graphs, block_traits.has_own_code)
         # Autograd's real mode would send the code down the wrong branch.
         answer = as_in_training if not training and (as_in_training or notes.recorded) else None

@@ -74,7 +74,7 @@ def unmarked(
             setup.numpy.entered(),
             context,
             mx.autograd.record() if training else mx.autograd.pause(),
-            Corrector(gluon.descendants(setup.roots)).installed(training),
+            Corrector(gluon.descendants(setup.roots)).installed(),
             setup.first_calls.as_first_called(),
             eager.OperatorHooks(dict.fromkeys(names, _steady_call), journal.note).installed(),
             eager.host_writes_noted(journal.note),

@@ -8,10 +8,7 @@ import attrs
 
 from mxtrain.backends.mxnet import corrections, rewrites
 from mxtrain.graph.nodes import Graph, Node, Tensor
-from mxtrain.graph.objective import Slot
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
-
-TOTALS: Slot = ("totals", 0)
 
 
 @attrs.frozen

@@ -16,7 +16,7 @@ from mxtrain.backends.device import sparse_gradients
 from mxtrain.backends.mxnet import rewrites
 from mxtrain.backends.mxnet.binding import executor_on
 from mxtrain.backends.mxnet.listener import Listener, Naming
-from mxtrain.backends.mxnet.lowering import TOTALS, lower, prepare_for_gpu
+from mxtrain.backends.mxnet.lowering import lower, prepare_for_gpu
 from mxtrain.errors import mxnet_reason
 from mxtrain.graph.anatomy import Anatomy
 from mxtrain.graph.kinds import fixed_gammas, has_sparse, is_random, storage_type
@@ -107,7 +107,8 @@ class Plan:
         setting = Setting(
             self._known, model.dtypes, params, differentiated, self._training, on_cpu, device.optimize, request.watched
         )
-        if reduces_on_device(context):
+        self._on_device = reduces_on_device(context)
+        if self._on_device:
             prepare_for_gpu(graph, setting)
         gammas = fixed_gammas(graph) if self._training else []
         lowered = lower(graph, setting, can_fuse=context == mx.cpu(0) and not sparse)  # MXNet fuses nowhere else.
@@ -207,15 +208,16 @@ class Plan:
             for state, padded in self._padded_states:
                 padded.copyto(state)
 
-    def read(self, on_device: bool) -> Values:
-        """Copies of the pass's results: NumPy arrays or, with `on_device`, NDArrays."""
+    def read(self) -> Values:
+        """Copies of the pass's results: NumPy arrays or, on a GPU, NDArrays. The loss always comes to the host."""
         values: Values = {}
         for slot, array, shape, dtype in self._outputs:
             if self._sparse:
                 array = array.tostype("default")
-            values[slot] = array.copy() if on_device and slot != TOTALS else private.read(array, shape, dtype)
+            stays = self._on_device and slot[0] != "totals"
+            values[slot] = array.copy() if stays else private.read(array, shape, dtype)
         for name, grad in self._probes.items():
-            values["gradient", name] = grad.copy() if on_device else grad.asnumpy()
+            values["gradient", name] = grad.copy() if self._on_device else grad.asnumpy()
         if not self._training:
             for weight in self._reordered:
                 private.plain_layout(weight)

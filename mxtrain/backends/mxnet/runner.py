@@ -19,7 +19,6 @@ from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, OperatorError, Outputs, Task
 from mxtrain.params import Arrays
 from mxtrain.runtime import taps
-from mxtrain.runtime.contexts import reduces_on_device
 from mxtrain.runtime.cpu import SingleThread
 from mxtrain.runtime.devices import forget_errors
 
@@ -79,7 +78,7 @@ class ExecutorRunner(DeviceRunner):
 
     def _outputs(self, plan: Plan, batch: Batch, task: Task) -> Outputs:
         try:
-            values = plan.read(reduces_on_device(self.context))
+            values = plan.read()
             outputs = Outputs.of_graph(plan.objective.outline, values, batch.rows, plan.trained)
             if plan.custom or not plan.has_run:  # Bring out an error of the backward pass before any update.
                 for array in [*plan.executor.outputs, *plan.grads.values()]:

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import math
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import mxnet as mx
 import numpy as np
@@ -22,9 +22,6 @@ from torch import Tensor
 from mxtrain.backends.torch import bounds
 from mxtrain.runtime import gpus, private
 
-if TYPE_CHECKING:
-    from mxtrain.backends.torch.context.tape import Record
-
 DTYPES = {code: getattr(torch, dtype.name) for code, dtype in enumerate(private.DTYPES)} | {12: torch.bfloat16}
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _SMALL_UPLOAD = 1 << 16  # Up to so many bytes, CUDA takes pageable memory without a wait.
@@ -33,6 +30,15 @@ TABLE: dict[int, Array] = gpus.arrays
 spare_handles: list[int] = []  # Empty ones, whose NDArrays are gone
 _busy: set[torch.device] = set()  # The real cards that this process has used
 os.register_at_fork(after_in_child=_busy.clear)
+
+
+class Record:
+    """One recorded call, or a constant that one has read. `parents` is None once a backward pass has freed it."""
+
+    __slots__ = ("parents",)
+
+    def __init__(self, parents: Sequence[Record]) -> None:
+        self.parents: Sequence[Record] | None = parents
 
 
 class Array:
@@ -89,10 +95,10 @@ class Array:
         TABLE[handle.value] = self  # type: ignore[index]
         return handle
 
-    def ndarray(self, numpy: bool = False, writable: bool = True) -> NDArray:
+    def ndarray(self, numpy: bool = False) -> NDArray:
         if self.host is not None:
-            return _ndarray_cls(self.handle(), writable)
-        return (mx.np.ndarray if numpy else NDArray)(self.handle(), writable)
+            return _ndarray_cls(self.handle())
+        return (mx.np.ndarray if numpy else NDArray)(self.handle())
 
 
 def standing_for(placeholder: Tensor, array: NDArray | None) -> Tensor:

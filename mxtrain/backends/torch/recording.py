@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,10 +13,6 @@ from mxtrain.graph.anatomy import Anatomy, Origin
 from mxtrain.graph.nodes import Node, Tensor
 from mxtrain.model.protocol import Observer
 from mxtrain.runtime import private
-
-if TYPE_CHECKING:
-    from mxtrain.backends.mxnet.listener import Naming
-    from mxtrain.backends.torch.context.executor import CardExecutor
 
 # MXNet's monitor calls an only input "input0", except in these operators. No call of MXNet's tells them apart.
 _TAKE_DATA = frozenset(
@@ -74,21 +69,3 @@ class Recorder:
                 self._show(shown.origins[name], tensor)
                 if tensor.requires_grad and name in shown.gradients:
                     tensor.register_hook(functools.partial(self._show, shown.gradients[name]))
-
-
-class CardListener:
-    """Shows an Observer the tensors of an executor on a card, as a Listener does for one of MXNet's own."""
-
-    def __init__(self, observer: Observer, executor: CardExecutor, naming: Naming, lane: Hashable, lanes: int) -> None:
-        self.naming, self.lane, self.lanes = naming, lane, lanes
-        self._executor, self._recorder = executor, Recorder(observer, naming.shown, executor.card, lane, lanes)
-        executor.watchers.append(self._recorder)
-
-    def close(self) -> None:
-        self._executor.watchers.remove(self._recorder)
-        self._recorder.observer = None
-
-    def begin_forward(self) -> None:
-        """The Recorder tells the passes apart by itself, and its errors are raised at once."""
-
-    begin_backward = reraise = begin_forward

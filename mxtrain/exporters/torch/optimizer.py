@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from typing import Any
 
@@ -61,9 +60,7 @@ def saved_state(session: Session, source: Source, net: nn.Module) -> dict[str, A
     if not weights:
         return None
     updater, params = session.updater, session.params
-    probe = copy.copy(updater)  # Asking for the next update counts it.
-    probe._counts = dict(probe._counts)
-    steps = {step.name: step for step in probe.advance({weight.name for weight in weights.values()})}
+    steps = {step.name: step for step in updater.next_steps({weight.name for weight in weights.values()})}
 
     groups: dict[tuple[float, float], list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for key, weight in weights.items():

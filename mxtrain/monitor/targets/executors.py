@@ -24,7 +24,7 @@ logger = logging.getLogger("mxtrain.monitor")
 def _listener_class(context: mx.Context) -> Callable[..., Any]:
     if not computed_by_torch(context):
         return Listener
-    from mxtrain.backends.torch.recording import CardListener
+    from mxtrain.backends.torch.context.executor import CardListener
 
     return CardListener
 

@@ -16,6 +16,7 @@ from mxtrain.monitor.targets.reminder import Reminder
 
 if TYPE_CHECKING:
     from mxtrain.model.protocol import Observer
+    from mxtrain.session.base import SessionBase
     from mxtrain.session.session import Session
 
 
@@ -23,7 +24,11 @@ class SessionWatcher:
     """Gives a Session the sample to show its passes to, and adds the parameters and their gradients."""
 
     def __init__(
-        self, session: Session, check_finite: bool, on_error: Callable[[NonFiniteError, int], None], reminder: Reminder
+        self,
+        session: Session,
+        check_finite: bool,
+        on_error: Callable[[NonFiniteError, int], None],
+        reminder: Reminder,
     ) -> None:
         self._session = weakref.ref(session)
         self.check_finite = check_finite
@@ -45,7 +50,7 @@ class SessionWatcher:
     def _stop(self) -> None:
         self._sample, self._unread = None, False
 
-    def before_pass(self, session: Session, training: bool) -> Observer | None:
+    def before_pass(self, session: SessionBase, training: bool) -> Observer | None:
         if not self.check_finite:  # That works without tic and toc.
             self._reminder.note_pass(training)
         if self._sample is not None:
@@ -53,7 +58,7 @@ class SessionWatcher:
             _track(session, self._sample, training=False)
         return self._sample
 
-    def before_update(self, session: Session) -> None:
+    def before_update(self, session: SessionBase) -> None:
         if self._sample is not None:
             self._add_gradients(session, self._sample)
             _track(session, self._sample, training=True)
@@ -63,13 +68,13 @@ class SessionWatcher:
         session = self._session()
         return Anatomy(session.symbol) if session and session.traced else None
 
-    def _add_gradients(self, session: Session, sample: Sample) -> None:
+    def _add_gradients(self, session: SessionBase, sample: Sample) -> None:
         self._unread = False
         for name, gradient in reversed(session.grads.items()):
             origin = Origin.parameter(name)
             sample.add(self._anatomy.gradient(origin) if self._anatomy else origin.gradient(), gradient)
 
-    def explain(self, session: Session, replay: Callable[[Observer], None]) -> NonFiniteError:
+    def explain(self, session: SessionBase, replay: Callable[[Observer], None]) -> NonFiniteError:
         sample = Sample(session.updates + 1, Settings(re.compile("(?!)")), checking=True)
         with sample.cleanup:
             _track(session, sample, training=False)
@@ -86,7 +91,7 @@ class SessionWatcher:
         return error
 
 
-def _track(session: Session, sample: Sample, training: bool) -> None:
+def _track(session: SessionBase, sample: Sample, training: bool) -> None:
     states, trainable = set(session.auxiliary), set(session.trainable)
     for name, array in session.params.items():
         sample.track(name, "state" if name in states else "weight", array, 0, training and name in trainable)

@@ -20,10 +20,10 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray, _ndarray_cls
 from torch import Tensor
 
-from mxtrain.backends.torch.arrays import TABLE, Array, as_ndarray, find, host_tensor, to_host, upload
+from mxtrain.backends.torch.arrays import TABLE, Array, Record, as_ndarray, find, host_tensor, to_host, upload
 from mxtrain.backends.torch.context import tape
 from mxtrain.backends.torch.context.patches import give, handles_in, supply
-from mxtrain.backends.torch.context.tape import Record, Upload, Variable
+from mxtrain.backends.torch.context.tape import Upload, Variable
 from mxtrain.backends.torch.host import attached
 from mxtrain.runtime import private
 from mxtrain.runtime.gpus import OperatorError, value, wrap

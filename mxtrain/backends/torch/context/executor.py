@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -17,13 +17,16 @@ from mxnet.ndarray import NDArray
 from torch import Tensor
 
 from mxtrain.arrays import Shape
+from mxtrain.backends.mxnet.listener import Naming
 from mxtrain.backends.torch import bounds, generators
 from mxtrain.backends.torch.arrays import Array, device_of, dtype_of, find, sparse_array, standing_for
 from mxtrain.backends.torch.context import optimizers, tape
 from mxtrain.backends.torch.context.inference import conformed, infer, output_forms
 from mxtrain.backends.torch.context.monitoring import Announcer
 from mxtrain.backends.torch.program import Program, Watcher
+from mxtrain.backends.torch.recording import Recorder
 from mxtrain.graph.anatomy import Anatomy
+from mxtrain.model.protocol import Observer
 from mxtrain.runtime.gpus import OperatorError
 
 
@@ -204,3 +207,21 @@ def reused(array: NDArray, shape: Shape) -> NDArray:
     if size > array.size or array.stype != "default":
         return mx.nd.zeros(shape, array.context, array.dtype, array.stype)
     return array.detach().reshape((-1,))[:size].reshape(shape)
+
+
+class CardListener:
+    """Shows an Observer the tensors of an executor on a card, as a Listener does for one of MXNet's own."""
+
+    def __init__(self, observer: Observer, executor: CardExecutor, naming: Naming, lane: Hashable, lanes: int) -> None:
+        self.naming, self.lane, self.lanes = naming, lane, lanes
+        self._executor, self._recorder = executor, Recorder(observer, naming.shown, executor.card, lane, lanes)
+        executor.watchers.append(self._recorder)
+
+    def close(self) -> None:
+        self._executor.watchers.remove(self._recorder)
+        self._recorder.observer = None
+
+    def begin_forward(self) -> None:
+        """The Recorder tells the passes apart by itself, and its errors are raised at once."""
+
+    begin_backward = reraise = begin_forward

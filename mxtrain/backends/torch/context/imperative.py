@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mxtrain.arrays import Shape
 from mxtrain.backends.torch import bounds, calls, generators, host
-from mxtrain.backends.torch.arrays import TABLE, Array, copy_down, device_of, find, host_tensor, sparse_array
+from mxtrain.backends.torch.arrays import TABLE, Array, Record, copy_down, device_of, find, host_tensor, sparse_array
 from mxtrain.backends.torch.context import autograd, optimizers, tape
 from mxtrain.backends.torch.context.inference import Form, conformed, output_forms
 from mxtrain.backends.torch.context.patches import handles_in
@@ -101,7 +101,7 @@ def finish(
     inputs: Sequence[Tensor],
     targets: Sequence[Array] | None,
     card: int,
-    record: tape.Record | None,
+    record: Record | None,
     what: str,
 ) -> list[Array]:
     """A call's results as new arrays, or in the `targets` that its caller gave."""
@@ -126,7 +126,7 @@ def finish(
     return list(targets)
 
 
-def operands(arrays: list[Array], targets: list[Array] | None) -> tuple[list[Tensor], tape.Record | None]:
+def operands(arrays: list[Array], targets: list[Array] | None) -> tuple[list[Tensor], Record | None]:
     """The tensors for a call and, if autograd records it, its record."""
     if not tape.is_recording():
         return [array.memory for array in arrays], None
@@ -185,7 +185,7 @@ def compute_on_host(
     written: Sequence[int],
     targets: list[Array] | None,
     card: int,
-    record: tape.Record | None,
+    record: Record | None,
 ) -> list[Array]:
     """Let MXNet call `function(copies, out=...)`, which may change the inputs at the positions `written`."""
     copies = {id(array): array.on_host() for array in arrays}

@@ -17,21 +17,12 @@ from mxnet.ndarray import NDArray
 from torch import Tensor
 
 from mxtrain.backends.torch import constants
-from mxtrain.backends.torch.arrays import Array, as_ndarray, copy_down, host_tensor
+from mxtrain.backends.torch.arrays import Array, Record, as_ndarray, copy_down, host_tensor
 from mxtrain.runtime.gpus import OperatorError
 
 NULL, WRITE, ADD = 0, 1, 3  # MXNet's codes for grad_req
 _is_recording, _is_training = _LIB["MXAutogradIsRecording"], _LIB["MXAutogradIsTraining"]
 Target: TypeAlias = Array | NDArray | Tensor  # Of a gradient
-
-
-class Record:
-    """One recorded call, or a constant that one has read. `parents` is None once a backward pass has freed it."""
-
-    __slots__ = ("parents",)
-
-    def __init__(self, parents: Sequence[Record]) -> None:
-        self.parents: Sequence[Record] | None = parents
 
 
 class Variable(Record):
