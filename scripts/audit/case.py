@@ -91,8 +91,9 @@ class Case:
 
 def operator_in(module: ModuleType, operator: str) -> Callable:
     """An operator's function in `mx.sym` or `mx.nd`."""
-    if operator.startswith("_contrib_"):
-        return getattr(module.contrib, operator.removeprefix("_contrib_"))
+    for family in ("contrib", "image"):
+        if operator.startswith(f"_{family}_"):
+            return getattr(getattr(module, family), operator.removeprefix(f"_{family}_"))
     return getattr(module._internal if operator.startswith("_") else module, operator)
 
 

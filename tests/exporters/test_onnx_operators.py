@@ -65,6 +65,7 @@ def tensors():
     yield layer("slice", (3, 4), begin=(None, None), end=(None, None), step=(None, -1))
     yield layer("slice", (3, 4), begin=1, end=2)
     yield layer("Crop", IMAGE, h_w=(3, 2), center_crop=True)
+    yield layer("_image_crop", (2, 5, 6, 3), x=1, y=2, width=4, height=3)
     yield layer("_contrib_arange_like", (2, 3), start=1, step=0.5)
     yield layer("_contrib_arange_like", (2, 3), axis=0)
     yield layer("size_array", (2, 3))

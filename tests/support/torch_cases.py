@@ -198,6 +198,8 @@ def images():
     yield layer("_contrib_BilinearResize2D", (1, 1, 100, 10), scale_height=0.29, scale_width=0.7)
     yield from values_only(Case("to_tensor", mx.sym.image.to_tensor, {"data": between(0, 255, 2, 4, 5, 3)}))
     yield Case("normalize", lambda data: mx.sym.image.normalize(data, (1, 2, 3), 2), {"data": image}, SINGLE)
+    for shape in (2, 5, 6, 3), (5, 6, 1):
+        yield layer("_image_crop", shape, x=1, y=2, width=4, height=3)
     yield layer("GridGenerator", (2, 6), transform_type="affine", target_shape=(3, 4))
     yield layer("GridGenerator", (2, 2, 3, 4), transform_type="warp")
     yield layer("BilinearSampler", image, (2, 2, 3, 4))

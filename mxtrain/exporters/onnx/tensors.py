@@ -85,6 +85,11 @@ def _crop(layer: Layer) -> Value:
     return layer.op("Slice", layer.x, starts, layer.op("Add", starts, part), [2, 3])
 
 
+def _crop_image(layer: Layer) -> Value:
+    x, y, width, height = map(layer.option, ("x", "y", "width", "height"))
+    return layer.op("Slice", layer.x, [y, x], [y + height, x + width], [-3, -2])
+
+
 def _reverse(layer: Layer) -> Value:
     axes = layer.entries("axis")
     return layer.op("Slice", layer.x, [END] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
@@ -187,6 +192,7 @@ OPERATORS: Mapping[str, Translation] = {
     "slice_axis": lambda layer: layer.slice(layer.x, layer.axis(), layer.option("begin"), layer.option("end") or END),
     "slice_like": _slice_like,
     "Crop": _crop,
+    "_image_crop": _crop_image,
     "reverse": _reverse,
     "tile": _tile,
     "repeat": _repeat,

@@ -147,6 +147,10 @@ def slice_like(data: Tensor, like: Tensor, *, axes: tuple[int, ...] = ()) -> Ten
     return data
 
 
+def crop_image(data: Tensor, *, x: int, y: int, width: int, height: int) -> Tensor:
+    return data.narrow(-3, y, height).narrow(-2, x, width)
+
+
 def crop(
     data: Tensor,
     like: Tensor | None = None,
@@ -240,6 +244,7 @@ OPERATORS: Mapping[str, Operator] = {
     "slice_axis": slice_axis,
     "slice_like": slice_like,
     "Crop": crop,
+    "_image_crop": crop_image,
     "Pad": pad,
     "tile": tile,
     "repeat": repeat,
