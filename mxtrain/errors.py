@@ -84,7 +84,7 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"There is no {what} named {name!r}.{hint} The names are: {listed(known, 40)}.")
 
 
-def impostor(head: bytes) -> str | None:
+def describe_wrong_file(head: bytes) -> str | None:
     """Say what a file is, if it starts like something that is often found in place of the real file."""
     head = head.removeprefix(b"\xef\xbb\xbf")  # A byte order mark
     return next((cause for pattern, cause in _IMPOSTORS.items() if re.match(pattern, head)), None)

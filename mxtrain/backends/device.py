@@ -29,7 +29,7 @@ class DeviceRunner(abc.ABC):
 
     def train_only(self, names: Collection[str], frozen: Collection[str]) -> None:
         self.grads = {name: self.grads[name] if name in self.grads else self._new_gradient(name) for name in names}
-        self._retrain(frozen)
+        self._follow_trainable(frozen)
 
     def _new_gradient(self, name: str) -> mx.nd.NDArray:
         grad = self.model.gradient(name)
@@ -38,7 +38,7 @@ class DeviceRunner(abc.ABC):
         return mx.nd.zeros(grad.shape, self.context, grad.dtype, grad.stype)
 
     @abc.abstractmethod
-    def _retrain(self, frozen: Collection[str]) -> None:
+    def _follow_trainable(self, frozen: Collection[str]) -> None:
         """Follow a change of `grads`, and of the frozen parameters."""
 
     @abc.abstractmethod

@@ -127,7 +127,7 @@ def _patch_mxnet() -> None:
 
         return Corrector().hooks
 
-    patches.install_for_good(hooks)
+    patches.install_permanently(hooks)
 
 
 def _report(error: BaseException) -> int:

@@ -14,7 +14,7 @@ from typing import IO
 
 import numpy as np
 
-from mxtrain.errors import FormatError, InputError, impostor
+from mxtrain.errors import FormatError, InputError, describe_wrong_file
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_RATIO = 1032  # deflate can't shrink data by more than this
@@ -64,7 +64,7 @@ def _read(file: Path, stream: IO[bytes] | gzip.GzipFile, room: int) -> np.ndarra
     if len(head) < 4 or head[:2] != b"\0\0" or head[2] not in _TYPES or head[3] > 32:
         start = head + stream.read(512)
         expected = "two zero bytes, an element type and the number of axes"
-        cause = impostor(start) or f"it starts with {start[:8]!r}, where {expected} should be"
+        cause = describe_wrong_file(start) or f"it starts with {start[:8]!r}, where {expected} should be"
         raise FormatError(f"{file} is not an IDX file: {cause}.")
     sizes = stream.read(4 * head[3])
     if len(sizes) < 4 * head[3]:

@@ -245,8 +245,8 @@ def _trace(session: Session, mode: Callable[[], contextlib.AbstractContextManage
     finally:
         state.restore()
     known = {*session.inputs, *session.params}
-    if strangers := [name for name in variable_names(trace.graph.outputs) if name not in known]:
-        raise NoGraphError(block, f"the Session has no values for {listed(strangers, 4)}")
+    if unknown := [name for name in variable_names(trace.graph.outputs) if name not in known]:
+        raise NoGraphError(block, f"the Session has no values for {listed(unknown, 4)}")
     return trace
 
 

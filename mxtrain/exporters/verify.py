@@ -71,7 +71,7 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
     positive = [node.inputs[0] for node in graph.nodes() if node.op in traits.NONNEGATIVE]
     positive += [node.inputs[1] for node in graph.nodes() if node.op in traits.NONNEGATIVE_SECOND]
     positive += [tensor for node in graph.nodes() if node.op.startswith("_sample") for tensor in node.inputs]
-    unsigned = {node.name for node in upstream(positive, stop=traits.SIGN_FREE) if node.is_variable}
+    without_negation = {node.name for node in upstream(positive, stop=traits.SIGN_FREE) if node.is_variable}
 
     random, batch = np.random.default_rng(rows), {}
     for name, shape in shapes.items():
@@ -82,7 +82,7 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
             values = random.integers(max(lows), min(highs), shape, endpoint=True)
         elif name in lengths:
             values = np.ones(shape)
-        elif name in unsigned:
+        elif name in without_negation:
             values = random.uniform(0.01, 0.99, shape)
         elif dtype.kind == "f":
             values = random.uniform(-1, 1, shape)
@@ -92,7 +92,7 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
     return batch
 
 
-def _stand_in(session: Session) -> Session:
+def _isolated_session(session: Session) -> Session:
     """The same net and parameters, such that a prediction moves no carried state and reaches no Monitor."""
     other = copy.copy(session)
     other.watchers = []
@@ -107,7 +107,7 @@ def _made_up(graph: Graph, specs: Mapping[str, Spec], params: Arrays, shapes: Sh
 
 def _read(session: Session, batch: object, sizes: Sizes) -> Arrays:
     """The user's batch as the Session reads it."""
-    arrays = _stand_in(session).predict(batch, fetch=list(sizes.inputs)).fetched
+    arrays = _isolated_session(session).predict(batch, fetch=list(sizes.inputs)).fetched
     for name, example in sizes.inputs.items():
         free = [index for axis in sizes.axes for key, index in axis.places if key == name]
         given = arrays[name].shape
@@ -159,7 +159,7 @@ def _without_ties(values: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _rewired(inputs: Mapping[Node, list[Tensor]]) -> Iterator[None]:
+def _temporarily_changed(inputs: Mapping[Node, list[Tensor]]) -> Iterator[None]:
     """Change nodes for a while. An exporter knows more about these very nodes than it would about copies."""
     before = {node: node.inputs for node in inputs}
     try:
@@ -202,7 +202,11 @@ def require_true_trace(session: Session, trained: Trace | None = None) -> None:
         found = _on_mxnet(graph, batch | params)
     try:
         with seeded(0) if draws else contextlib.nullcontext():
-            expected = _in_training(session, trained.recording, batch) if trained else _stand_in(session).predict(batch)
+            expected = (
+                _in_training(session, trained.recording, batch)
+                if trained
+                else _isolated_session(session).predict(batch)
+            )
     finally:  # A block may take its first batch to set itself up, and made-up inputs must not be that.
         state.restore()
         written = [
@@ -265,7 +269,9 @@ class Verifier:
         plain = session.traced and session.backend == "mxnet" and len(session.contexts) == 1 and not session.bucketed
         if plain and not self.cut and batch.keys() == session.inputs.keys():
             with contextlib.suppress(ShapeError):  # A Session refuses some heads that have a clear prediction.
-                return [output for output in _stand_in(session).predict(batch) if output.size]  # Losses are empty.
+                return [
+                    output for output in _isolated_session(session).predict(batch) if output.size
+                ]  # Losses are empty.
         return _on_mxnet(self.graph, batch | self.params)
 
     def differing_in_stages(self, batch: Arrays) -> list[Tensor]:
@@ -293,7 +299,7 @@ class Verifier:
         graph = Graph(list(dict.fromkeys([*choices, *results])))
         if not graph.outputs:
             return []
-        with _rewired(wiring):
+        with _temporarily_changed(wiring):
             used = [name for name in variable_names(graph.outputs) if name in inputs]
             specs = {name: Spec(inputs[name].shape, inputs[name].dtype, batch_axis=None) for name in used}
             differing = _differing(graph, self.export(graph, specs)(inputs), _on_mxnet(graph, inputs | self.params))

@@ -8,7 +8,7 @@ from mxtrain.graph import traits
 from mxtrain.graph.nodes import Graph, Node, Tensor, op
 
 RUNNING_MEAN = 3  # Its position among the inputs of every kind of BatchNorm
-STEADY_SAMPLE = 0.6  # What stands for every random number in a trial
+FIXED_SAMPLE = 0.6  # What stands for every random number in a trial
 
 
 def always_random(node: Node) -> bool:
@@ -23,7 +23,7 @@ def is_random(node: Node) -> bool:
     return always_random(node) or node.op == "Custom" or node.function == "rrelu" or bool(node.subgraphs)
 
 
-def steady_options(node: Node) -> dict[str, str]:
+def deterministic_options(node: Node) -> dict[str, str]:
     """The options with which a layer trains without random numbers or the batch's statistics, on dense arrays."""
     if node.op in ("Dropout", "RNN"):
         return {"p": "0"}
@@ -34,14 +34,14 @@ def steady_options(node: Node) -> dict[str, str]:
     return {"act_type": "leaky"} if node.function == "rrelu" else {}
 
 
-def make_steady(graph: Graph) -> bool:
+def make_deterministic(graph: Graph) -> bool:
     """Ready a graph for a trial, whose results are compared with another's. Returns whether it has changed."""
     nodes = graph.nodes()
     for node in nodes:
-        node.options |= steady_options(node)
+        node.options |= deterministic_options(node)
         if node.op in traits.SAMPLER:
-            graph.replace(Tensor(node), op("_plus_scalar", op("zeros_like", Tensor(node)), scalar=STEADY_SAMPLE))
-    return any(steady_options(node) or node.op in traits.SAMPLER for node in nodes)
+            graph.replace(Tensor(node), op("_plus_scalar", op("zeros_like", Tensor(node)), scalar=FIXED_SAMPLE))
+    return any(deterministic_options(node) or node.op in traits.SAMPLER for node in nodes)
 
 
 def freeze_statistics(graph: Graph, frozen: Collection[str]) -> None:

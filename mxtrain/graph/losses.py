@@ -78,7 +78,7 @@ class Losses:
             term = attrs.evolve(term, reported=head not in inner, normalised=loss.normalised and not undivided)
             self._add(term, loss, heads.grad_scale(head) / rows, count)
             if not self.scaling.includes(len(self.terms) - 1):
-                silence(head)
+                block_gradient(head)
             elif loss.value is not None:
                 factor = self.scaling.of_loss(lengths[head] if undivided else rows) / self.gradient_scale
                 _set_scale(head, heads.grad_scale(head) * factor)
@@ -130,7 +130,7 @@ def _set_scale(head: Node, scale: float) -> None:
     head.options["grad_scale"] = repr(float(scale))
 
 
-def silence(head: Node) -> None:
+def block_gradient(head: Node) -> None:
     """Keep a head from giving a gradient. A BlockGrad after it is not enough, since a head ignores what it gets."""
     if head.op in _UNSCALED:
         states = Graph([Tensor(head)]).symbol().list_auxiliary_states()

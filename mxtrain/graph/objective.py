@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from mxtrain.errors import InputError, ShapeError, listed, unknown_name
 from mxtrain.graph import heads, kinds, rnn, traits
 from mxtrain.graph.indices import Check, batch_checks
-from mxtrain.graph.losses import Losses, silence
+from mxtrain.graph.losses import Losses, block_gradient
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, variable, variable_names
 from mxtrain.graph.reduction import Term
 from mxtrain.graph.rows import Example, fit_to_batch
@@ -152,7 +152,7 @@ def build(
     idle = [node for node in graph.nodes() if node.op in traits.HEAD and node not in found]
     missing = {name for name in labels if name not in given}
     for index, head in enumerate(found + idle if missing else []):
-        _free_from_labels(head, missing, index)
+        _give_zero_labels(head, missing, index)
 
     fetched = _fetch(objective, request, graph, named)
     outputs = dict(enumerate(graph.outputs[:visible]))
@@ -188,7 +188,7 @@ def build(
         losses = Losses(objective.graph, shapes, rowwise, request.rows, request.scaling, request.trial)
         losses.add_heads(found, gluon_heads, graph.outputs[:visible], request.masked, dtypes)
         for head in idle:
-            silence(head)
+            block_gradient(head)
         if steered:
             dtype = out_grad_dtype(dtypes)
             losses.add_given([_with_gradient(*pair, shapes, given) for pair in steered.items()], dtype)
@@ -198,7 +198,7 @@ def build(
     _add_targets(objective, list(outputs.values()), sources, given)
     kinds.freeze_statistics(objective.graph, frozen)
     if request.trial:
-        _ready_for_trial(objective, found)
+        _prepare_trial(objective, found)
     return objective
 
 
@@ -219,17 +219,17 @@ def check_out_grad(index: int, given: Shape, output: Shape) -> None:
         raise ShapeError(f"out_grads[{index}] has shape {given}, but output {index} has {output}.")
 
 
-def _ready_for_trial(objective: Objective, found: list[Node]) -> None:
+def _prepare_trial(objective: Objective, found: list[Node]) -> None:
     """A CustomOp head has no loss to compare, so its inputs are put out, from which its gradient can be computed."""
     for term, head in enumerate(found):
         if head.op == "Custom":
             objective.outline.custom_heads[term] = attrs.evolve(head, options=dict(head.options))
             for index, tensor in enumerate(head.inputs):
                 objective.emit("head input", f"{term}.{index}", tensor)
-    kinds.make_steady(objective.graph)
+    kinds.make_deterministic(objective.graph)
 
 
-def _free_from_labels(head: Node, missing: Collection[str], index: int) -> None:
+def _give_zero_labels(head: Node, missing: Collection[str], index: int) -> None:
     """A head needs a label input even in prediction, which doesn't read it. Give it a variable of zeros."""
     if head.op not in traits.MAKE_LOSS:
         for position, tensor in enumerate(head.inputs[1:], 1):

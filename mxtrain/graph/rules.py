@@ -210,7 +210,7 @@ def _substitute(graph: Graph, rewritten: Mapping[Node, Tensor | Sequence[Tensor]
     graph.outputs = [replacements.get(tensor, tensor) for tensor in graph.outputs]
 
 
-def unsigned(tensor: Tensor) -> Tensor:
+def without_negation(tensor: Tensor) -> Tensor:
     """The tensor that this one negates, or else this one."""
     node = tensor.node
     is_times_minus_one = node.op in traits.TIMES_SCALAR and node.option("scalar") == -1
@@ -219,12 +219,12 @@ def unsigned(tensor: Tensor) -> Tensor:
 
 def is_half_of_softplus(node: Node, facts: Facts) -> bool:
     """Gluon's logistic losses compute relu(x) + softrelu(-|x|). That is smooth, but both terms have no slope at 0."""
-    sources = {node.inputs[0], unsigned(node.inputs[0])}
+    sources = {node.inputs[0], without_negation(node.inputs[0])}
     readers = [reader for x in sources for reader in facts.readers[x] if reader]
     magnitudes = [reader for reader in readers if reader.op in traits.ABS]
     negations = [reader for size in magnitudes for reader in facts.readers[Tensor(size)] if reader]
     return node in facts.differentiated and any(
-        reader and reader.function == "softrelu" and unsigned(Tensor(negation)).node is not negation
+        reader and reader.function == "softrelu" and without_negation(Tensor(negation)).node is not negation
         for negation in negations
         for reader in facts.readers[Tensor(negation)]
     )

@@ -59,7 +59,7 @@ def extremes(array: np.ndarray) -> tuple[float, float]:
     return array.item(array.argmin()), array.item(array.argmax())
 
 
-def beside(pred: mx.nd.NDArray, array: np.ndarray, dtype: DTypeLike) -> mx.nd.NDArray:
+def to_same_device(pred: mx.nd.NDArray, array: np.ndarray, dtype: DTypeLike) -> mx.nd.NDArray:
     """Copy an array to the predictions' device."""
     return mx.nd.array(array, pred.context, dtype)
 

@@ -59,7 +59,9 @@ def rows(label: ArrayLike, pred: Array, axis: int | None, ignore_label: float | 
         kept = np.flatnonzero(~ignored)
         target = target[kept]
         if len(kept):
-            pred = pred[kept] if isinstance(pred, np.ndarray) else pred.take(arrays.beside(pred, kept, np.int64))
+            pred = (
+                pred[kept] if isinstance(pred, np.ndarray) else pred.take(arrays.to_same_device(pred, kept, np.int64))
+            )
     return (checked(target, pred.shape[1], kept, positions) if len(target) else target), pred
 
 

@@ -104,7 +104,7 @@ class TopKAccuracy(_Classification):
         return np.count_nonzero(ahead.sum(1) < self.top_k)
 
     def _on_device(self, target: np.ndarray, pred: nd.NDArray) -> nd.NDArray:
-        ids = arrays.beside(pred, target if target.ndim == 1 else target.argmax(1), pred.dtype)
+        ids = arrays.to_same_device(pred, target if target.ndim == 1 else target.argmax(1), pred.dtype)
         own = pred.pick(ids, axis=1, keepdims=True)
         lower = nd.arange(pred.shape[1], ctx=pred.context, dtype=pred.dtype).expand_dims(0) < ids.expand_dims(1)
         return ((pred > own) + (pred == own) * lower).sum(1) < self.top_k
@@ -162,7 +162,7 @@ class CrossEntropy(_Classification):
         return 0.0 - np.add.reduce(logs * target.T if target.ndim == 2 else logs, None)
 
     def _on_device(self, target: np.ndarray, pred: nd.NDArray) -> nd.NDArray:
-        labels = arrays.beside(pred, target, pred.dtype)
+        labels = arrays.to_same_device(pred, target, pred.dtype)
         if self.from_logits:
             pred = pred.log_softmax(axis=1)
         chosen = pred if target.ndim == 2 else pred.pick(labels, axis=1)

@@ -31,7 +31,7 @@ class _Distance(DeviceMetric):
         if isinstance(pred, np.ndarray):
             errors = abs(pred - target)
         else:
-            errors = (pred - arrays.beside(pred, target, np.float64)).abs()
+            errors = (pred - arrays.to_same_device(pred, target, np.float64)).abs()
         return _total(errors * errors if self._squared else errors, ignored)
 
 
@@ -80,5 +80,7 @@ def _total(values: Array, ignored: np.ndarray | None) -> Pending:
     elif ignored is None:
         numbers = values.sum()
     else:
-        numbers = nd.where(arrays.beside(values, ignored.ravel(), np.uint8), nd.zeros_like(values), values).sum()
+        numbers = nd.where(
+            arrays.to_same_device(values, ignored.ravel(), np.uint8), nd.zeros_like(values), values
+        ).sum()
     return Pending(numbers, lambda total: (float(total), count))

@@ -150,7 +150,7 @@ def record_iterator_options(*modules: ModuleType) -> None:
                 setattr(module, name, recording(value))
 
 
-def let_gluoncv_pass_over_pytorch(check: ModuleType) -> None:
+def hide_pytorch_from_gluoncv(check: ModuleType) -> None:
     """GluonCV refuses to import beside PyTorch 2. It gets the error that it takes for an absent PyTorch instead."""
     require = getattr(check, "_require_pytorch_version", None)
 

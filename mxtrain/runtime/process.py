@@ -18,7 +18,7 @@ _READS = (
     *("MXNDArraySave", "MXNDArraySaveRawBytes", "MXNDArrayGetSharedMemHandle"),
 )
 _TASKS = Path("/proc/self/task")
-_PATIENCE = 10.0  # Seconds to wait for an iterator's threads
+_TIMEOUT = 10.0  # Seconds to wait for an iterator's threads
 
 
 class _EngineGuard:
@@ -77,7 +77,7 @@ def _is_busy(thread: str) -> bool:
 def _wait_until_asleep(threads: Iterable[str]) -> None:
     """The threads hand work to each other, so they must be found asleep several times running."""
     others = set(threads) - {str(threading.get_native_id())}
-    deadline, quiet = time.monotonic() + _PATIENCE, 0
+    deadline, quiet = time.monotonic() + _TIMEOUT, 0
     while others and quiet < 3 and time.monotonic() < deadline:
         quiet = 0 if any(map(_is_busy, others)) else quiet + 1
         time.sleep(0.0005)

@@ -76,7 +76,7 @@ class _Loader(SourceFileLoader):
             compat.repair_attributes(module)
             process.guard(module)
         elif self.name == "gluoncv.check":
-            compat.let_gluoncv_pass_over_pytorch(module)
+            compat.hide_pytorch_from_gluoncv(module)
         elif self.name == "mxnet.recordio":
             compat.repair_recordio(module)
         elif self.name == "mxnet.io.io":

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 Owner = TypeVar("Owner", bound="SessionBase")
 
 
-def in_turn(
+def locked(
     method: Callable[Concatenate[Owner, Arguments], Result],
 ) -> Callable[Concatenate[Owner, Arguments], Result]:
     """Run a method under the process's lock."""
@@ -141,7 +141,7 @@ class SessionBase(ParameterOwner):
         return list(self._model.frozen)
 
     @frozen.setter
-    @in_turn
+    @locked
     def frozen(self, patterns: Names) -> None:
         self._follow_block(parameters_only=True)
         self._model.frozen = self._model.select(patterns)
@@ -185,7 +185,7 @@ class SessionBase(ParameterOwner):
     def learning_rate(self, rate: float) -> None:
         self.updater.learning_rate = rate
 
-    @in_turn
+    @locked
     def set_params(self, values: ParameterSource, *, strict: bool = True) -> LoadReport:
         """Load parameters in any of MXNet's key styles. Without `strict`, load those that fit and report the rest."""
         self._follow_block(parameters_only=True)
@@ -197,19 +197,19 @@ class SessionBase(ParameterOwner):
         logger.log(logging.INFO if report.loaded else logging.WARNING, "Loaded parameters: %s.", report)
         return report
 
-    @in_turn
+    @locked
     def take_over(self, source: object, *, updates: int | None = None) -> None:
         """Go on from the optimizer's state and update count in a Module, a Trainer or an `mx.optimizer.Updater`."""
         self._follow_block(parameters_only=True)
         self.updater.take_over(source, self.params, updates=updates)
 
-    @in_turn
+    @locked
     def summary(self) -> str:
         """A table of the layers, with their output shapes for the example inputs and their parameter counts."""
         self._follow_block()
         return self._model.summary().text()
 
-    @in_turn
+    @locked
     def _repr_html_(self) -> str:
         self._follow_block()
         return self._model.summary().html()
@@ -231,7 +231,7 @@ class SessionBase(ParameterOwner):
     def _current(self, parameters_only: bool = False) -> Model:
         """The model, for a property. During a call it is the one that the call began with."""
         if self._guard and not self._busy:
-            in_turn(SessionBase._follow_block)(self, parameters_only)
+            locked(SessionBase._follow_block)(self, parameters_only)
         return self._model
 
     def _follow_block(self, parameters_only: bool = False) -> None:
@@ -258,7 +258,7 @@ class SessionBase(ParameterOwner):
         old = self._model
         if model is old:
             return
-        placement = self._placement.suited_to(model)
+        placement = self._placement.checked_for(model)
         kept = [name for name, parameter in model.parameters.items() if old.parameters.get(name) is parameter]
         if self._updater and len(kept) < len(old.parameters):
             self._updater.keep_only({name: model.params[name] for name in kept}, old.params)

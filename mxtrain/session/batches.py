@@ -70,18 +70,18 @@ class Reader:
 
     def lacks_targets(self, batch: BatchLike) -> bool:
         """Whether it is a detector's validation batch: what `predict` takes, with labels for the metrics alone."""
-        return self._apart(batch) is not None
+        return self._split_validation_batch(batch) is not None
 
-    def read_apart(self, batch: BatchLike) -> tuple[Batch, Batch]:
+    def read_validation_batch(self, batch: BatchLike) -> tuple[Batch, Batch]:
         """Of a batch that `lacks_targets`: the one to predict, and one that holds the metrics' labels."""
-        inputs, others = self._apart(batch) or ({}, {})
+        inputs, others = self._split_validation_batch(batch) or ({}, {})
         read = self._read(batch, inputs, self._predicted_from)
         pad = getattr(batch, "pad", 0)
         rows = slice(read.rows if pad and _is_data_batch(batch) else None)
         labels: dict[str, Array] = {name: as_numpy(name, value)[rows] for name, value in others.items()}
         return read, Batch(labels, read.rows, {}, list(labels))
 
-    def _apart(self, batch: Any) -> tuple[dict[str, object], dict[str, object]] | None:
+    def _split_validation_batch(self, batch: Any) -> tuple[dict[str, object], dict[str, object]] | None:
         inputs, model = self._predicted_from, self._model
         if isinstance(batch, Mapping):
             named = dict(self._named(batch))
@@ -95,13 +95,13 @@ class Reader:
             )
             arrays = [array for array in arrays if not (isinstance(array, list) and not array)]
             pairs = zip(self._all, arrays, strict=False)
-            complete = len(arrays) >= len(self._all) and all(self._may_be(name, array) for name, array in pairs)
+            complete = len(arrays) >= len(self._all) and all(self._fits_target(name, array) for name, array in pairs)
             named = dict(zip(inputs, arrays, strict=False))
             others = {f"label{index or ''}": array for index, array in enumerate(arrays[len(inputs) :])}
         has_own_targets = bool(model.training_only) or len(self._labels) > 1 or (model.branches and bool(others))
         return (named, others) if has_own_targets and not complete and named.keys() >= set(inputs) else None
 
-    def _may_be(self, name: str, array: object) -> bool:
+    def _fits_target(self, name: str, array: object) -> bool:
         """Ground truth may stand where a training batch has a target, but seldom has its axes."""
         shape, declared = getattr(array, "shape", None), self._specs[name].shape
         return name not in self._model.training_only or shape is None or len(shape) == len(declared)

@@ -43,7 +43,7 @@ class Placement:
         """Whether a block that is not traced can't run here. Under autograd, the context's own library computes."""
         return self.compile or (self.backend == "torch" and not computed_by_torch(self.home))
 
-    def suited_to(self, model: Model) -> Placement:
+    def checked_for(self, model: Model) -> Placement:
         """This placement, if it can run the model."""
         if self.backend == "mxnet":
             model.check_dtypes(self.home)

@@ -27,7 +27,7 @@ from mxtrain.params import ParameterSource
 from mxtrain.runtime.modes import NumpyMode, Seed, exclusively, seeded
 from mxtrain.session import scoring
 from mxtrain.session.accumulator import Accumulator, Part
-from mxtrain.session.base import SessionBase, in_turn
+from mxtrain.session.base import SessionBase, locked
 from mxtrain.session.batches import BatchLike
 from mxtrain.session.choice import Backend, Contexts, Precision, place
 from mxtrain.session.cluster import Cluster, is_job, join
@@ -120,7 +120,7 @@ class Session(SessionBase):
             multipliers = model.factors_by_name(lr_mult), model.factors_by_name(wd_mult)
             if self._updater:
                 self._updater.lr_mult, self._updater.wd_mult = multipliers
-            self._connect(model, placement.suited_to(model))
+            self._connect(model, placement.checked_for(model))
             self.cluster: Cluster = join(kvstore, self.backend)
             self.cluster.broadcast(model.params)
             self._accumulator = Accumulator(self.cluster, self._scaling.rescaled)
@@ -130,7 +130,7 @@ class Session(SessionBase):
         """How many steps have accumulated gradients since the last update."""
         return self._accumulator.steps
 
-    @in_turn
+    @locked
     def step(
         self,
         batch: BatchLike | None,
@@ -184,7 +184,7 @@ class Session(SessionBase):
             self._carried["train"] = carried
         return StepResult(outputs)
 
-    @in_turn
+    @locked
     def flush(self) -> None:
         """Update now with the gradients that have accumulated, if any. `fit` does so at the end of each epoch."""
         if self.pending:
@@ -235,11 +235,11 @@ class Session(SessionBase):
         score = functools.partial(self._score, flat, training_outputs, cluster.size, {"evaluate": {}, "predict": {}})
         return evaluate_all(batches, flat, score, cluster)
 
-    @in_turn
+    @locked
     def to(self, context: Contexts) -> Session:
         """Move the parameters and the optimizer's state."""
         self._follow_block()
-        placement = self._place(context).suited_to(self._model)
+        placement = self._place(context).checked_for(self._model)
         if self.cluster.size > 1 and placement.backend != self.backend:
             raise InputError(f"A worker can't leave the {self.backend} backend. Make the Session on that context.")
         if self.pending:
@@ -308,7 +308,7 @@ class Session(SessionBase):
     def _loss_totals(self, batch: Batch, outputs: Outputs) -> tuple[float, float]:
         return self._splitter.loss_totals(batch, outputs, self.cluster.size)
 
-    @in_turn
+    @locked
     def _predict(
         self, fetch: tuple[str, ...], carried: dict[Mode, Carried], given: BatchLike
     ) -> tuple[Batch, Predictions]:
@@ -319,7 +319,7 @@ class Session(SessionBase):
         result = StepResult(outputs)
         return batch, Predictions(result.outputs, result.fetched)
 
-    @in_turn
+    @locked
     def _score(
         self,
         metrics: list[mx.metric.EvalMetric],
@@ -338,7 +338,7 @@ class Session(SessionBase):
             if has_targets:
                 batch = labels = self._read(given, "evaluate", carried[mode])
             else:
-                batch, labels = self._reader.read_apart(given)
+                batch, labels = self._reader.read_validation_batch(given)
                 self._states.feed(batch, carried[mode])
             outputs = self._run(batch, self._task(mode, ()))[0]
             carried[mode] = self._states.take(outputs, ())

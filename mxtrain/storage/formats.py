@@ -19,7 +19,7 @@ import numpy as np
 
 from mxtrain.arrays import Array
 from mxtrain.atomic import atomic_path
-from mxtrain.errors import FormatError, InputError, MXTrainError, impostor, listed
+from mxtrain.errors import FormatError, InputError, MXTrainError, describe_wrong_file, listed
 from mxtrain.params import as_ndarray
 from mxtrain.runtime.private import DTYPES
 from mxtrain.storage import native
@@ -110,7 +110,7 @@ def _recognise(head: bytes, path: Path) -> tuple[str, Callable[[BinaryIO, Path],
         return "HDF5", _read_hdf5
     if head[8:9] == b"{" and b"\0" in head[:8]:
         return "safetensors", _read_safetensors
-    cause = impostor(head)
+    cause = describe_wrong_file(head)
     if not cause and b'"nodes"' in head:
         cause = "it is a model's graph. Its parameters are in the .params file that was saved with it"
     cause = cause or "it is cut short, or its format is unsupported. The formats are .params, .npz, HDF5, safetensors"

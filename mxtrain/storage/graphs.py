@@ -10,7 +10,7 @@ from typing import Any
 
 import mxnet as mx
 
-from mxtrain.errors import FormatError, impostor, is_whole, mxnet_reason
+from mxtrain.errors import FormatError, describe_wrong_file, is_whole, mxnet_reason
 from mxtrain.graph.nodes import Graph, Node
 from mxtrain.graph.shapes import declared_shape
 from mxtrain.runtime import private
@@ -137,7 +137,7 @@ def read_symbol(path: Path) -> mx.sym.Symbol:
     try:
         graph = json.loads(data, strict=False)
     except (ValueError, RecursionError) as error:
-        cause = impostor(data[:512]) or f"it is truncated, or it is not JSON: {error}"
+        cause = describe_wrong_file(data[:512]) or f"it is truncated, or it is not JSON: {error}"
         raise FormatError(f"Can't read {path}: {cause}.") from error
     if not isinstance(graph, dict) or not {"nodes", "heads"} <= graph.keys():
         raise FormatError(f"Can't read {path}: it is JSON, but not an MXNet graph, which has 'nodes' and 'heads'.")

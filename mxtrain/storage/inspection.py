@@ -13,7 +13,7 @@ import numpy as np
 
 from mxtrain.arrays import Array, as_numpy
 from mxtrain.atomic import StrPath, as_path
-from mxtrain.errors import FormatError, InputError, impostor
+from mxtrain.errors import FormatError, InputError, describe_wrong_file
 from mxtrain.graph.nodes import Graph
 from mxtrain.params import named_arrays
 from mxtrain.storage.files import is_checkpoint, read_params
@@ -94,7 +94,7 @@ def _onnx(path: Path) -> list[str]:
         layers = _layers(((node.output[0], node.op_type, node.input) for node in graph.node), params)
         return [f"ONNX model {path}", layers, _arrays(params)]
     except Exception as error:  # Given damaged bytes, the parser raises errors of every type.
-        cause = impostor(data[:512]) or f"this ONNX file is truncated, damaged or unsupported: {error}"
+        cause = describe_wrong_file(data[:512]) or f"this ONNX file is truncated, damaged or unsupported: {error}"
         raise FormatError(f"Can't read {path}: {cause}.") from error
 
 

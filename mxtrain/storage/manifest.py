@@ -14,7 +14,7 @@ import numpy as np
 
 from mxtrain.arrays import Array
 from mxtrain.atomic import StrPath, as_path, sync
-from mxtrain.errors import FormatError, InputError, impostor
+from mxtrain.errors import FormatError, InputError, describe_wrong_file
 from mxtrain.storage.formats import Arrays, read_arrays, reading, to_ndarrays, write_npz
 
 FORMAT, VERSION = "mxtrain-checkpoint", 2
@@ -99,7 +99,7 @@ def read_manifest(folder: Path) -> JsonObject:
     try:
         manifest = json.loads(data)
     except (ValueError, RecursionError) as error:
-        cause = impostor(data[:512]) or f"it is truncated or damaged: {error}"
+        cause = describe_wrong_file(data[:512]) or f"it is truncated or damaged: {error}"
         raise FormatError(f"Can't read {path}: {cause}.") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise FormatError(f"Can't read {path}: it is damaged, or not the manifest of an mxtrain checkpoint.")
@@ -122,7 +122,9 @@ def _check(file: BinaryIO, path: Path, manifest: JsonObject) -> None:
     found, expected = _file_record(file), manifest["files"].get(path.name)
     if found != expected:
         file.seek(0)
-        cause = impostor(file.read(512)) or f"its size and checksum are {found}, but the manifest has {expected}"
+        cause = (
+            describe_wrong_file(file.read(512)) or f"its size and checksum are {found}, but the manifest has {expected}"
+        )
         raise FormatError(f"{path} is damaged: {cause}.")
 
 

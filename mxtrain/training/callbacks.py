@@ -52,7 +52,7 @@ class Event:
         return self.history[-1].scores if self.kind == "epoch" else {}
 
 
-class _Patient:
+class _PatienceCallback:
     """Counts the epochs since a score last improved. The validation score is used where there is one."""
 
     def __init__(self, metric: str, patience: int, min_delta: float, mode: str | None) -> None:
@@ -80,7 +80,7 @@ class _Patient:
         return improved
 
 
-class EarlyStopping(_Patient):
+class EarlyStopping(_PatienceCallback):
     """Stop after `patience` epochs without improvement. With `restore`, the run ends on its best weights."""
 
     def __init__(
@@ -115,7 +115,7 @@ class EarlyStopping(_Patient):
             self.state[f"weights/{places.get(name, name)}"] = array.asnumpy()
 
 
-class ReduceOnPlateau(_Patient):
+class ReduceOnPlateau(_PatienceCallback):
     """Multiply the learning rate by `factor`, down to `min_lr`, after each `patience` epochs without improvement."""
 
     def __init__(
@@ -170,6 +170,6 @@ def as_callbacks(callbacks: Callback | Iterable[Callback], metrics: Sequence[mx.
             raise InputError(f"A callback is a function of an Event; got {callback!r}.")
         if getattr(callback, "__module__", None) == "mxnet.callback":
             raise InputError("Pass MXNet's own callbacks as batch_end_callback= or epoch_end_callback=.")
-        if isinstance(callback, _Patient):
+        if isinstance(callback, _PatienceCallback):
             callback.sign(metrics)
     return found

@@ -39,7 +39,7 @@ class Feed:
         self._source = adapt(data)
         self._fingerprint = data.fingerprint if isinstance(data, Dataset) else None
         self._pass: Pass | None = None
-        self._rehearsed = False
+        self._checked_resumable = False
         self._random: RandomState | None = None  # The global generators of a checkpoint, until they are put back
 
     def batches(self, epoch: int, done: int) -> Batches:
@@ -49,9 +49,9 @@ class Feed:
             yield from epoch_of(self.data, epoch, done, (self._cluster.rank, self._cluster.size), training=True)
             return
         generators = random_state(with_mxnet=True)
-        if not self._rehearsed:
-            self._source.rehearse()
-            self._rehearsed = True
+        if not self._checked_resumable:
+            self._source.check_resumable()
+            self._checked_resumable = True
             set_random_state(generators)
         if done and self._pass:
             try:

@@ -122,7 +122,7 @@ def _check(prober: Prober, names: list[str], rng: np.random.Generator) -> Iterat
         yield from (GradientRow(name, "unchecked", note=problem) for name in names)
         return
     prober.measure_noise(rng)
-    scale, doubt = _scale(prober, gradients, result), _doubt(session, result)
+    scale, doubt = _scale(prober, gradients, result), _reason_to_doubt(session, result)
     prober.negligible = prober.tolerance / 20 * norm / scale
     for name in names:
         row = prober.check(name, gradients[name] / scale, rng)
@@ -189,7 +189,7 @@ def _scale(prober: Prober, gradients: Mapping[str, np.ndarray], result: StepResu
     return min(candidates, key=lambda scale: abs(probe.predicted * result.rows / scale - probe.observed))
 
 
-def _doubt(session: Session, result: StepResult) -> str:
+def _reason_to_doubt(session: Session, result: StepResult) -> str:
     """Why a difference would not prove a gradient wrong, if there is a reason."""
     graph = _graph(session)
     for tensor, output in zip(graph.outputs, result.outputs, strict=False):

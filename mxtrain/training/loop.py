@@ -137,7 +137,7 @@ def _check_score(name: str, metrics: Sequence[mx.metric.EvalMetric]) -> None:
         raise unknown_name("score", name, names)
 
 
-def _say_where(error: Exception, place: str) -> None:
+def _add_location(error: Exception, place: str) -> None:
     """Add to an error's message, and keep its type."""
     note = f"This happened in {place}."
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
@@ -191,7 +191,7 @@ class _Run:
                 if position.batch:
                     self.finish_epoch(number, complete)
             except Exception as error:
-                _say_where(error, f"epoch {number}, {self.place or f'batch {position.batch + 1}'}")
+                _add_location(error, f"epoch {number}, {self.place or f'batch {position.batch + 1}'}")
                 raise
         self.emit("end", len(position.history))
 

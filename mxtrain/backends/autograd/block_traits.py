@@ -15,7 +15,7 @@ from mxtrain.backends.autograd.calling import NOT_RECORDED, Computed, compute, l
 from mxtrain.backends.autograd.hooks import BlockHooks, Fetcher, Waiter
 from mxtrain.backends.autograd.inspection import Inspector, Notes
 from mxtrain.backends.autograd.tape import Tape
-from mxtrain.backends.autograd.trials import unmarked
+from mxtrain.backends.autograd.trials import without_side_effects
 from mxtrain.errors import mxnet_reason
 from mxtrain.graph.anatomy import Origin
 from mxtrain.graph.objective import Mode, Outline, Slot
@@ -170,7 +170,9 @@ class BlockTraits:
 
         watchers = [Inspector({}, lambda _: None).installed(notes), *([tape.recorded()] if tape else [])]
         with contextlib.ExitStack() as stack:
-            state, journal = stack.enter_context(unmarked(self._setup, context, watchers, steady=tape is not None))
+            state, journal = stack.enter_context(
+                without_side_effects(self._setup, context, watchers, deterministic=tape is not None)
+            )
             if "evaluate" in self.recorded:
                 stack.enter_context(mx.autograd.record(train_mode=False))
             use = stack.enter_context(eager.mode_answered(as_in_training))
@@ -193,7 +195,7 @@ class BlockTraits:
         forget_errors()
         with (
             contextlib.suppress(Exception),
-            unmarked(self._setup, context, [eager.mode_answered(with_loss)]),
+            without_side_effects(self._setup, context, [eager.mode_answered(with_loss)]),
             contextlib.closing(BlockHooks(waiter, self._setup.roots)) as hooks,
         ):
             try:

@@ -156,7 +156,7 @@ class HigherOrder:
             return stock(heads, variables, head_grads, retain_graph, create_graph, train_mode)
         retain_graph = create_graph if retain_graph is None else retain_graph
         all_heads, all_grads = self._with_further_heads(heads, head_grads, train_mode)
-        unasked = self._unasked_weights(all_heads, variables)
+        unasked = self._weights_needed_for_biases(all_heads, variables)
         values = stock(all_heads, variables + unasked, all_grads, retain_graph, False, train_mode)[: len(variables)]
         if isinstance(variables[0], mx.np.ndarray):
             values = [value.as_np_ndarray() for value in values]
@@ -168,7 +168,7 @@ class HigherOrder:
             history.release(all_heads)
         return values
 
-    def _unasked_weights(self, heads: Sequence[NDArray], variables: Sequence[NDArray]) -> list[NDArray]:
+    def _weights_needed_for_biases(self, heads: Sequence[NDArray], variables: Sequence[NDArray]) -> list[NDArray]:
         """A dense layer computes its bias's gradient only along with its weight's."""
         if all(array.ndim != 1 for array in variables):
             return []

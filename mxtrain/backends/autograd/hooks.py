@@ -97,7 +97,7 @@ class BlockHooks:
                     with CLASSIC.entered():
                         self._observer.add(gradient, grad if factor == 1 else grad * factor, lane, self._lanes)
 
-    def _made_by(self, block: Block, inputs: tuple[str, ...], value: Nested) -> Nested:
+    def _show_own_outputs(self, block: Block, inputs: tuple[str, ...], value: Nested) -> Nested:
         """Show those arrays in `value` that no child has made."""
         order = [id(array) for array in _arrays(value)]
 
@@ -111,7 +111,7 @@ class BlockHooks:
 
         return mapped(see, value)
 
-    def _opened(self, block: Block, args: tuple[Nested, ...]) -> AbstractContextManager[None]:
+    def _tapping_operators(self, block: Block, args: tuple[Nested, ...]) -> AbstractContextManager[None]:
         """A SymbolBlock has no children, so its operators report instead."""
         if not isinstance(block, mx.gluon.SymbolBlock):
             return eager.unhybridized([block])
@@ -142,11 +142,11 @@ class BlockHooks:
             self._begin(block, args)
         elif self._calls and getattr(self._calls[-1][0], "act", None) is block:  # Dense's activation is its child.
             self._on_parameters(self._calls[-1][0].params.values())
-            args = self._made_by(*self._calls[-1], args)
+            args = self._show_own_outputs(*self._calls[-1], args)
         self.recorded |= mx.autograd.is_recording()
         self._calls.append((block, tuple(self._names[id(array)][0] for array in _arrays(args) if self.knows(array))))
         try:
-            with self._opened(block, args):
+            with self._tapping_operators(block, args):
                 result = call(*args, **kwargs)
         except mx.MXNetError:
             self.failed = self.failed or Origin(block.name, "activation", block.name, type(block).__name__)
@@ -154,7 +154,7 @@ class BlockHooks:
         finally:
             inputs = self._calls.pop()[1]
         self._on_parameters(block.params.values())  # Deferred ones exist only now.
-        return self._made_by(block, inputs, result)
+        return self._show_own_outputs(block, inputs, result)
 
 
 class Fetcher:

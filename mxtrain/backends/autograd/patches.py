@@ -116,7 +116,7 @@ def installed(hooks: Hooks) -> Iterator[None]:
         vars(_state).update(outer)
 
 
-def install_for_good(make_hooks: Callable[[], Hooks]) -> None:
+def install_permanently(make_hooks: Callable[[], Hooks]) -> None:
     """Send all threads' calls to the hooks that `make_hooks` gives at the first of them."""
     _State.make_hooks = make_hooks
     _install()

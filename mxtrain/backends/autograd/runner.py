@@ -46,7 +46,7 @@ class AutogradRunner(DeviceRunner):
         self._can_undo = False
         self._head_gradient = functools.lru_cache(16)(functools.partial(_filled, context))
 
-    def _retrain(self, frozen: Collection[str]) -> None:
+    def _follow_trainable(self, frozen: Collection[str]) -> None:
         self._handles = {name: self._handle(name) for name in self.params}
         self._watched = {eager.key_of(handle): handle for handle in self._handles.values()}
         # A wrapper, such as one that drops weights, may repeat a Parameter's name.

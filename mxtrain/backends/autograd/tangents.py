@@ -13,7 +13,7 @@ from mxtrain.errors import InputError
 from mxtrain.graph import traits
 from mxtrain.graph.kinds import has_fixed_gamma
 from mxtrain.graph.nodes import Node, Tensor, op
-from mxtrain.graph.rules import Facts, Rule, is_half_of_softplus, unsigned
+from mxtrain.graph.rules import Facts, Rule, is_half_of_softplus, without_negation
 
 Tangents: TypeAlias = Sequence[Tensor | None]  # Of a node's inputs. None stands for zeros.
 Derivative: TypeAlias = Callable[[Node, Tangents, Facts], Tensor | None]  # It returns None for options that it lacks.
@@ -280,12 +280,12 @@ def _half_ramp(x: Tensor) -> Tensor:
 
 def _is_softplus_tail(node: Node, facts: Facts) -> bool:
     """softrelu(-|x|), the other half of a logistic loss. Its curvature at 0 is lost in the kink of |x|."""
-    size = unsigned(node.inputs[0])
+    size = without_negation(node.inputs[0])
     return node.option("act_type") == "softrelu" and size != node.inputs[0] and _kind(size.node.op) == "abs"
 
 
 def _smooth_tail(node: Node, facts: Facts) -> Tensor:
-    [x] = unsigned(node.inputs[0]).node.inputs
+    [x] = without_negation(node.inputs[0]).node.inputs
     return _minus(changed(node, [x]), _half_ramp(x))
 
 

@@ -39,16 +39,16 @@ _ROWS = 3  # Of the made-up inputs. A single row would hide what mixes rows.
 
 
 @contextlib.contextmanager
-def unmarked(
+def without_side_effects(
     setup: BlockSetup,
     context: mx.Context,
     watchers: Sequence[contextlib.AbstractContextManager[Any]] = (),
-    steady: bool = False,
+    deterministic: bool = False,
     training: bool = False,
 ) -> Iterator[tuple[PythonState, Journal]]:
     """Call a block with its faulty kernels corrected, and undo what that does to Python's state and the Parameters.
 
-    The `watchers` see the calls as the block makes them. A `steady` trial uses no random numbers and no batch's
+    The `watchers` see the calls as the block makes them. A `deterministic` trial uses no random numbers and no batch's
     statistics. Only a steady one may be `training`.
     """
     parameters = setup.parameters().values()
@@ -65,7 +65,7 @@ def unmarked(
         return next((array for array in arrays if array is not None and eager.key_of(array) == key), None)
 
     journal = Journal(array_of)
-    names = traits.SAMPLER | traits.MAY_DRAW | traits.BATCH_NORM | {"Embedding"} if steady else set()
+    names = traits.SAMPLER | traits.MAY_DRAW | traits.BATCH_NORM | {"Embedding"} if deterministic else set()
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(python_state_kept(setup.functions))
         stack.callback(journal.undo)
@@ -76,28 +76,28 @@ def unmarked(
             mx.autograd.record() if training else mx.autograd.pause(),
             Corrector(gluon.descendants(setup.roots)).installed(),
             setup.first_calls.as_first_called(),
-            eager.OperatorHooks(dict.fromkeys(names, _steady_call), journal.note).installed(),
+            eager.OperatorHooks(dict.fromkeys(names, _deterministic_call), journal.note).installed(),
             eager.host_writes_noted(journal.note),
             *watchers,
-            hybridized.recompiled(_steady_symbol if steady else lambda symbol: symbol),
+            hybridized.recompiled(_deterministic_symbol if deterministic else lambda symbol: symbol),
         ):
             stack.enter_context(scope)
         yield state, journal
 
 
-def _steady_call(call: eager.Call) -> NDArray | None:
-    call.options |= kinds.steady_options(as_node(call))
+def _deterministic_call(call: eager.Call) -> NDArray | None:
+    call.options |= kinds.deterministic_options(as_node(call))
     if call.op not in traits.SAMPLER:
         return None
     result = call.run()
     with mx.autograd.pause():
-        flattened(result)[0].detach()[...] = kinds.STEADY_SAMPLE
+        flattened(result)[0].detach()[...] = kinds.FIXED_SAMPLE
     return result
 
 
-def _steady_symbol(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
+def _deterministic_symbol(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     graph = Graph.parse(symbol)
-    if not kinds.make_steady(graph):
+    if not kinds.make_deterministic(graph):
         return symbol
     return graph.symbol() if type(symbol) is mx.sym.Symbol else graph.symbol().as_np_ndarray()
 
@@ -116,7 +116,7 @@ def give_shapes(model: Model, context: mx.Context) -> None:
         scaled = {name: x * factor if x.dtype.kind == "f" and x.ndim > 1 else x for name, x in made_up.items()}
         arrays = {name: as_argument(values, context, setup.numpy) for name, values in scaled.items()}
         try:
-            with unmarked(setup, context, [eager.mode_answered(training)]):
+            with without_side_effects(setup, context, [eager.mode_answered(training)]):
                 for output in flattened(calls.call(setup.block, calls.arguments(setup.arguments, arrays))):
                     if isinstance(output, NDArray):  # The first pass refuses anything else, and says why.
                         output.wait_to_read()
@@ -254,7 +254,7 @@ class _Comparison:
         with (
             eager.Substitution((parameter, arrays[name]) for name, parameter in self.model.parameters.items()),
             seeded(0),
-            unmarked(setup, context, steady=True, training=stage != "predict"),
+            without_side_effects(setup, context, deterministic=True, training=stage != "predict"),
         ):
             with contextlib.nullcontext() if stage == "loss" else flow.recorded():
                 result = calls.call(setup.block, calls.arguments(setup.arguments, arrays))
@@ -270,7 +270,7 @@ class _Comparison:
 
     def _on_graph(self, stage: Stage, arrays: Arrays) -> _Results:
         graph, grads = self._graph(stage), {name: arrays[name].zeros_like() for name in self._differentiated(stage)}
-        kinds.make_steady(graph)
+        kinds.make_deterministic(graph)
         with seeded(0):
             executor = corrected_executor(graph, next(iter(arrays.values())).ctx, arrays, grads, stage != "predict")
             values = [output.asnumpy() for output in executor.forward(stage != "predict")]

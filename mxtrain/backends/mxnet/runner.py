@@ -32,7 +32,7 @@ class ExecutorRunner(DeviceRunner):
         self._cache = Cache(self._device)
         self._single_thread: SingleThread | None = None  # In force until the step ends
 
-    def _retrain(self, frozen: Collection[str]) -> None:
+    def _follow_trainable(self, frozen: Collection[str]) -> None:
         self._device.grads, self._device.frozen = self.grads, frozen
         self._cache.clear()
 

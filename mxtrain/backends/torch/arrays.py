@@ -101,7 +101,7 @@ class Array:
         return (mx.np.ndarray if numpy else NDArray)(self.handle())
 
 
-def standing_for(placeholder: Tensor, array: NDArray | None) -> Tensor:
+def as_sparse_placeholder(placeholder: Tensor, array: NDArray | None) -> Tensor:
     """Let a tensor stand for a sparse array of the host, if there is one, on its way through a graph."""
     if array is not None:
         placeholder.sparse_array = array
@@ -116,7 +116,7 @@ def from_host(array: NDArray, device: torch.device) -> Tensor:
     """A copy of a dense array, or a placeholder with the shape and the dtype of a sparse one."""
     if array.stype == "default":
         return upload(host_tensor(array), device)
-    return standing_for(torch.zeros((), dtype=dtype_of(array), device=device).expand(array.shape), array)
+    return as_sparse_placeholder(torch.zeros((), dtype=dtype_of(array), device=device).expand(array.shape), array)
 
 
 def find(array: NDArray) -> Array | None:

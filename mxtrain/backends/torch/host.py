@@ -17,12 +17,12 @@ from torch.autograd.function import FunctionCtx
 
 from mxtrain.backends.mxnet import corrections
 from mxtrain.backends.torch.arrays import (
+    as_sparse_placeholder,
     copy_up,
     dtype_of,
     from_host,
     host_tensor,
     sparse_array,
-    standing_for,
     to_host,
     upload,
 )
@@ -149,7 +149,7 @@ class OnHost:
         outputs = [from_host(result.detach(), device) for result in results]
         for slot in self._written:
             copy_up(host_tensor(arrays[slot]), inputs[slot].data)
-        return tuple(map(standing_for, attached(outputs, inputs, backward), map(sparse_array, outputs)))
+        return tuple(map(as_sparse_placeholder, attached(outputs, inputs, backward), map(sparse_array, outputs)))
 
 
 def makes_sparse(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mxtrain.arrays import Array
 from mxtrain.backends.torch import strict
-from mxtrain.backends.torch.arrays import find, from_host, sparse_array, standing_for, upload
+from mxtrain.backends.torch.arrays import as_sparse_placeholder, find, from_host, sparse_array, upload
 from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.context import tape
 from mxtrain.backends.torch.custom import CustomLayer
@@ -113,7 +113,7 @@ class TorchPlan:
         inputs = [*tensors, *self._zeros]
         for position in self._leaves:
             tensor = inputs[position]
-            inputs[position] = standing_for(tensor.detach(), sparse_array(tensor)).requires_grad_()
+            inputs[position] = as_sparse_placeholder(tensor.detach(), sparse_array(tensor)).requires_grad_()
         with torch.set_grad_enabled(self.training):
             results = self._translation(
                 inputs, training=self.training, card=self._card, faults=faults, watchers=watchers

@@ -15,7 +15,7 @@ import mxnet as mx
 import torch
 
 from mxtrain.backends.torch import calls, control, fusions
-from mxtrain.backends.torch.arrays import device_of, sparse_array, standing_for
+from mxtrain.backends.torch.arrays import as_sparse_placeholder, device_of, sparse_array
 from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.fusions.layers import Variances
 from mxtrain.backends.torch.host import OnHost, makes_sparse
@@ -67,7 +67,7 @@ def _or_on_host(node: Node, call: calls.Call) -> calls.Call:
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    return standing_for(tensor.view_as(tensor), sparse_array(tensor))
+    return as_sparse_placeholder(tensor.view_as(tensor), sparse_array(tensor))
 
 
 class Translation:

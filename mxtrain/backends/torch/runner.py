@@ -41,9 +41,9 @@ class TorchRunner(DeviceRunner):
         self._device = torch.device("cuda", context.device_id) if self._shares_card else device_of(self._card)
         self._precision, self._compile = precision, compile
         self._order_token = mx.nd.empty(1, mx.cpu())
-        self._retrain(())
+        self._follow_trainable(())
 
-    def _retrain(self, frozen: Collection[str]) -> None:
+    def _follow_trainable(self, frozen: Collection[str]) -> None:
         self._plan = functools.lru_cache(_CACHE_SIZE)(functools.partial(self._build, frozen))
 
     def _build(self, frozen: Collection[str], request: Request, checked: bool) -> tuple[TorchPlan, CompiledPass | None]:

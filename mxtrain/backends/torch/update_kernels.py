@@ -86,7 +86,7 @@ def nag(
 
 
 @functools.cache
-def _many_steps(device: torch.device) -> Tensor:
+def _uncorrected_step_count(device: torch.device) -> Tensor:
     """After so many steps PyTorch's Adam corrects no bias, like MXNet's operator."""
     return torch.full((), 1e30, dtype=torch.float32, device=device)
 
@@ -107,7 +107,7 @@ def adam(
 ) -> None:
     clipped = clip_gradient >= 0
     grads = _gradients(grads, rescale_grad, clip_gradient, weights, wd if clipped else 0.0)
-    steps = [_many_steps(weights[0].device)] * len(weights)
+    steps = [_uncorrected_step_count(weights[0].device)] * len(weights)
     options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": epsilon, "weight_decay": 0.0 if clipped else wd}
     torch._fused_adam_(weights, grads, means, variances, [], steps, **options, amsgrad=False, maximize=False)
 

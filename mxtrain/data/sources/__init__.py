@@ -13,7 +13,7 @@ from mxtrain.arrays import is_array
 from mxtrain.data.dataset import Dataset
 from mxtrain.data.sources.base import Batches, Source
 from mxtrain.data.sources.builtin import BuiltIn
-from mxtrain.data.sources.other import Other
+from mxtrain.data.sources.other import UserSource
 from mxtrain.data.sources.python import Indexed, Loader
 from mxtrain.data.sources.steady import Steady
 from mxtrain.data.sources.wrappers import Prefetching, Resized
@@ -49,7 +49,7 @@ def adapt(source: object) -> Source:
         return Indexed(source)
     if isinstance(source, mx.gluon.data.DataLoader):
         return Loader(source)
-    return Other(cast("Iterable[object]", source))
+    return UserSource(cast("Iterable[object]", source))
 
 
 def epoch_of(

@@ -44,7 +44,7 @@ class Source(abc.ABC):
         """Whether it may choose its next rows with the global generators, in the thread that reads it."""
         return False
 
-    def rehearse(self) -> None:  # noqa: B027  MXNet's own sources are known to resume.
+    def check_resumable(self) -> None:  # noqa: B027  MXNet's own sources are known to resume.
         """Raise InputError unless `load_state` can make a pass come again."""
 
     def settle(self) -> None:  # noqa: B027  Most sources don't read ahead.

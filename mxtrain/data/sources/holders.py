@@ -35,7 +35,7 @@ def is_holder(value: object) -> bool:
     return attributes_of(value) is not None and type(value).__module__.partition(".")[0] not in ("pandas", "pathlib")
 
 
-def is_active(value: object) -> bool:
+def is_holder_item(value: object) -> bool:
     """Whether an item of a container is a holder. Another object in a list is one of the rows."""
     return is_holder(value) and (isinstance(value, GENERATORS) or callable(value) or hasattr(value, "__iter__"))
 
@@ -66,7 +66,9 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for number, (key, item) in enumerate(items):
-            if is_active(item) or (len(value) <= SHORT and isinstance(item, list | tuple | dict | types.FunctionType)):
+            if is_holder_item(item) or (
+                len(value) <= SHORT and isinstance(item, list | tuple | dict | types.FunctionType)
+            ):
                 yield f"[{key if isinstance(key, str | int) else number}]", item
             elif len(value) > SHORT:
                 return

@@ -37,7 +37,7 @@ def _elements(value: object) -> int:
     return _PER_ITEM + math.prod(getattr(value, "shape", ()))
 
 
-def _put(attribute: _Attribute, value: object) -> None:
+def _restore(attribute: _Attribute, value: object) -> None:
     """A list or a dict is changed itself, since others may hold it too."""
     own = attribute.value
     if isinstance(own, list) and isinstance(value, list):
@@ -47,7 +47,7 @@ def _put(attribute: _Attribute, value: object) -> None:
         codec.assign(attribute.holder, {attribute.name: codec.encode(value)})
 
 
-class Memory:
+class PositionTracker:
     """Follows one source for one run. Changes count from the first call of `state` or `load_state`."""
 
     def __init__(self, source: object) -> None:
@@ -55,7 +55,7 @@ class Memory:
         self._first: dict[str, tuple[int, tuple[int, ...]]] | None = None
         self.changing: set[str] = set()  # Paths of attributes
 
-    def _look(self) -> tuple[dict[str, Any], dict[str, _Attribute]]:
+    def _scan(self) -> tuple[dict[str, Any], dict[str, _Attribute]]:
         """The holders that keep their state in C, and the attributes of the others."""
         closed, attributes = {}, {}
         for path, holder in holders(self._source).items():
@@ -72,7 +72,7 @@ class Memory:
 
     def state(self, *, undoable: bool = False) -> State:
         """With `undoable`, it also holds the attributes that have not changed yet, for `undo`."""
-        closed, attributes = self._look()
+        closed, attributes = self._scan()
         state: dict[str, Any] = {"closed": {}, "values": {}, "rows": {}, "lost": [], "spare": {}}
         for path, holder in closed.items():
             if not isinstance(holder, random.SystemRandom):
@@ -93,7 +93,7 @@ class Memory:
 
     def undo(self, state: State) -> None:
         """Go back to an `undoable` state, as far as a checkpoint could."""
-        attributes = self._look()[1]
+        attributes = self._scan()[1]
         values, lost = dict(state["values"]), list(state["lost"])
         for path in self.changing & attributes.keys() - values.keys():
             if path in state["spare"]:
@@ -107,7 +107,7 @@ class Memory:
 
     def load_state(self, state: State) -> None:
         """All or nothing: arrays that are shuffled together must stay together."""
-        closed, attributes = self._look()
+        closed, attributes = self._scan()
         rows = {path: saved for path, saved in state["rows"].items() if path in attributes.keys() - self.changing}
         if other := [path for path, saved in rows.items() if saved["digest"] != attributes[path].survey.digest]:
             raise OtherDataError(f"it has other rows in {listed(path.lstrip('.') for path in other)}")
@@ -133,7 +133,7 @@ class Memory:
                 codec = Codec()
                 codec.decode(codec.encode(value), closed[path])
             elif owner in found and name.isidentifier():
-                _put(attributes.get(path, _Attribute(found[owner], name, None, survey(None))), plain_copy(value))
+                _restore(attributes.get(path, _Attribute(found[owner], name, None, survey(None))), plain_copy(value))
         self.changing |= state["values"].keys()
         for path, saved in state["closed"].items():
             if isinstance(closed.get(path), Steady):

@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.attributes import attributes_of, digest_of, is_reference
-from mxtrain.data.sources.holders import SHORT, is_active
+from mxtrain.data.sources.holders import SHORT, is_holder_item
 from mxtrain.runtime.modes import like, plain
 
 _ATOMS = (str, bytes, int, float, type(None), np.generic, os.PathLike, range)
@@ -113,7 +113,7 @@ def survey(value: Any, depth: int = 0) -> Survey:
     elif _is_array(value) or isinstance(value, list):
         hashes = _item_hashes(value, unknown) if isinstance(value, list) else _array_hashes(value, unknown)
         order, sizes = {}, frozenset()
-    elif depth and is_active(value):  # Its attributes are looked at by themselves.
+    elif depth and is_holder_item(value):  # Its attributes are looked at by themselves.
         return Survey(_hash_of(type(value).__name__), {}, frozenset(), (id(value),))
     elif isinstance(value, np.memmap) or hasattr(value, "shape") and not isinstance(value, np.generic | np.ndarray):
         return Survey(_hash_of(value.shape), {}, frozenset(value.shape[:1]), (id(value),))  # A frame or a tensor

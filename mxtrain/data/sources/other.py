@@ -15,14 +15,14 @@ from mxtrain.attributes import UnsavableError, plain_copy
 from mxtrain.data.sources.base import Batches, OtherDataError, Source, State, named
 from mxtrain.data.sources.builtin import BuiltIn
 from mxtrain.data.sources.holders import holders, is_holder, position_of
-from mxtrain.data.sources.memory import Memory
-from mxtrain.data.sources.replay import Signature, signature, tell_of_same_rows
+from mxtrain.data.sources.memory import PositionTracker
+from mxtrain.data.sources.replay import Signature, have_same_rows, signature
 from mxtrain.data.sources.steady import Steady
 from mxtrain.errors import InputError
 from mxtrain.runtime.iterators import without_reloading
 from mxtrain.runtime.modes import random_state, set_random_state
 
-_REHEARSED = 3  # Batches
+_TRIAL_BATCHES = 3  # Batches
 
 
 def is_one_shot(source: object) -> bool:
@@ -43,7 +43,7 @@ def _rolls_over(parts: list[object]) -> bool:
     return "roll_over" in handling and "pad" not in handling
 
 
-class Other(Source):
+class UserSource(Source):
     """It is reset before each pass if it can be, and its batches' `pad` is believed.
 
     MXNet's iterators inside it are made to give each row once. Its position is what its `state_dict` returns or, if it
@@ -52,7 +52,7 @@ class Other(Source):
 
     def __init__(self, source: Iterable[object]) -> None:
         self._source: Any = source
-        self._memory = Memory(source)
+        self._tracker = PositionTracker(source)
         self._is_list = type(source) in (list, tuple)
         self._saves_itself = all(callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict"))
 
@@ -132,19 +132,19 @@ class Other(Source):
                     f"{type(self._source).__name__}.state_dict() must return numbers, text, arrays or random "
                     "generators, alone or in lists and dicts."
                 ) from None
-        return {"memory": self._memory.state()} if self._holders() else {}
+        return {"memory": self._tracker.state()} if self._holders() else {}
 
     def load_state(self, state: State) -> None:
         if "own" in state and self._saves_itself:
             self._source.load_state_dict(state["own"])
         elif "memory" in state and self._holders():
-            self._memory.load_state(state["memory"])
+            self._tracker.load_state(state["memory"])
 
-    def rehearse(self) -> None:
+    def check_resumable(self) -> None:
         """Read the first batches, go back as a resumed run would, and read them again."""
         if self._saves_itself or is_one_shot(self._source) or not self._holders():
             return
-        trial, known = Memory(self._source), set(holders(self._source))
+        trial, known = PositionTracker(self._source), set(holders(self._source))
         start, generators = trial.state(undoable=True), random_state(with_mxnet=True)
 
         def go_back() -> None:
@@ -155,25 +155,25 @@ class Other(Source):
             except OtherDataError as error:
                 raise self._unresumable(str(error)) from None
 
-        first, lasting = self._opening(known)
+        first, lasting = self._first_batches(known)
         if not lasting and self._streams(known):  # The first pass has made one, which the second may go on with.
-            lasting = self._opening(known)[1]
+            lasting = self._first_batches(known)[1]
         go_back()
         if lasting:
             raise self._unresumable(f"its iterator in {lasting[0]} goes on from epoch to epoch, and can't be saved")
-        second = self._opening(known)[0]
+        second = self._first_batches(known)[0]
         go_back()
-        self._memory.changing |= trial.changing
-        if self.repeats_values and not tell_of_same_rows(first, second):
+        self._tracker.changing |= trial.changing
+        if self.repeats_values and not have_same_rows(first, second):
             raise self._unresumable("it gives other rows when its attributes and the global generators are put back")
 
-    def _opening(self, known: set[str]) -> tuple[list[Signature], list[str]]:
+    def _first_batches(self, known: set[str]) -> tuple[list[Signature], list[str]]:
         """A pass's first batches, and the paths of the streams that it did not make anew."""
         before = self._streams(known)
         with contextlib.closing(self.batches(training=True)) as batches:
             signatures = [signature(batch) for batch in itertools.islice(batches, 1)]
             lasting = [path for path, stream in self._streams(known).items() if stream is before.get(path)]
-            return signatures + [signature(batch) for batch in itertools.islice(batches, _REHEARSED - 1)], lasting
+            return signatures + [signature(batch) for batch in itertools.islice(batches, _TRIAL_BATCHES - 1)], lasting
 
     def _streams(self, known: set[str]) -> dict[str, object]:
         """The iterators whose position a new process wouldn't get back: generators, and those made while reading."""

@@ -10,8 +10,8 @@ import mxnet as mx
 import numpy as np
 
 from mxtrain.data.sources.base import Batches, RowQueue, Source, State, arrays_of, as_batch, named
-from mxtrain.data.sources.memory import Memory
-from mxtrain.data.sources.other import Other
+from mxtrain.data.sources.memory import PositionTracker
+from mxtrain.data.sources.other import UserSource
 from mxtrain.runtime import iterators
 from mxtrain.runtime.iterators import describe_loader, keeping_last_batch, rolled_over
 from mxtrain.runtime.private import kept
@@ -31,7 +31,7 @@ class Indexed(Source):
         self._iterator = iterator
         self._rows = iterator.num_data if isinstance(iterator, mx.io.NDArrayIter) else iterator.num_image
         self._carried = kept(iterator, _Carried)
-        self._memory = Memory(iterator)  # Each shuffle starts from the order before.
+        self._tracker = PositionTracker(iterator)  # Each shuffle starts from the order before.
 
     @property
     def repeats_values(self) -> bool:
@@ -86,11 +86,11 @@ class Indexed(Source):
 
     def state(self) -> State:
         carried = {str(index): array.asnumpy() for index, array in enumerate(self._carried.arrays)}
-        return carried | ({"memory": self._memory.state()} if self._iterator.shuffle else {})
+        return carried | ({"memory": self._tracker.state()} if self._iterator.shuffle else {})
 
     def load_state(self, state: State) -> None:
         if "memory" in state:
-            self._memory.load_state(state["memory"])
+            self._tracker.load_state(state["memory"])
         arrays = [state[str(index)] for index in range(sum(map(str.isdecimal, state)))]
         self._carried.arrays = [mx.nd.array(array, dtype=array.dtype) for array in arrays]
 
@@ -98,7 +98,7 @@ class Indexed(Source):
 class Loader(Source):
     def __init__(self, loader: mx.gluon.data.DataLoader) -> None:
         self._loader = loader
-        self._sampler = None if iterators.has_stock_sampler(loader) else Other(iterators.sampler_of(loader))
+        self._sampler = None if iterators.has_stock_sampler(loader) else UserSource(iterators.sampler_of(loader))
 
     @property
     def repeats_values(self) -> bool:
@@ -108,9 +108,9 @@ class Loader(Source):
     def draws_in_mid_pass(self) -> bool:
         return self._sampler is not None and not iterators.loads_in_threads(self._loader)
 
-    def rehearse(self) -> None:
+    def check_resumable(self) -> None:
         if self._sampler:
-            self._sampler.rehearse()
+            self._sampler.check_resumable()
 
     def describe(self) -> dict[str, object]:
         return {"kind": "DataLoader", **describe_loader(self._loader)}

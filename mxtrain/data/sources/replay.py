@@ -21,7 +21,7 @@ class Field(NamedTuple):
 
     rows: int
     checksum: int | None
-    telling: bool  # Whether its rows differ, as labels do and a mask of ones doesn't
+    varies: bool  # Whether its rows differ, as labels do and a mask of ones doesn't
 
 
 Signature: TypeAlias = list[Field]
@@ -50,12 +50,12 @@ def signature(batch: object) -> Signature:
     ]
 
 
-def tell_of_same_rows(one: Sequence[Signature], other: Sequence[Signature]) -> bool:
+def have_same_rows(one: Sequence[Signature], other: Sequence[Signature]) -> bool:
     """Whether two runs of batches are equal, or at least one telling array is, as the labels are after augmentation."""
     if list(map(len, one)) != list(map(len, other)):
         return False
     columns = zip(itertools.zip_longest(*one), itertools.zip_longest(*other), strict=True)
-    return one == other or any(ours == theirs and any(f and f.telling for f in ours) for ours, theirs in columns)
+    return one == other or any(ours == theirs and any(f and f.varies for f in ours) for ours, theirs in columns)
 
 
 def _generators() -> tuple[object, ...]:
@@ -109,7 +109,7 @@ class Pass:
     @staticmethod
     def _compare(before: Signature, now: Signature, values: bool) -> None:
         known = before[0].checksum is not None
-        if known and (not values or tell_of_same_rows([before], [now])):
+        if known and (not values or have_same_rows([before], [now])):
             return
         if now and before[0].rows != now[0].rows:
             raise OtherDataError(f"its batches had {before[0].rows} rows, and these have {now[0].rows}")

@@ -17,7 +17,7 @@ from mxtrain.keys import prefixed, under
 from mxtrain.runtime.modes import random_state, set_random_state
 from mxtrain.runtime.private import kept
 
-_PATIENCE = 60  # Seconds that a pass which is given up waits for the batch under way
+_TIMEOUT = 60  # Seconds that a pass which is given up waits for the batch under way
 
 
 def _one_ahead(batches: Batches, under_way: list[futures.Future[object]]) -> Batches:
@@ -30,7 +30,7 @@ def _one_ahead(batches: Batches, under_way: list[futures.Future[object]]) -> Bat
             under_way[:] = [pending]
             yield batch
     except GeneratorExit:
-        futures.wait([pending], _PATIENCE)  # So that the next pass doesn't read the iterator at the same time
+        futures.wait([pending], _TIMEOUT)  # So that the next pass doesn't read the iterator at the same time
         raise
     finally:
         pool.shutdown(wait=False)
@@ -45,16 +45,16 @@ class Prefetching(Source):
     def repeats_values(self) -> bool:
         return all(part.repeats_values for part in self._parts)
 
-    def rehearse(self) -> None:
+    def check_resumable(self) -> None:
         self.settle()
         for part in self._parts:
-            part.rehearse()
+            part.check_resumable()
 
     def settle(self) -> None:
         for ready in self._iterator.data_ready:  # Its own threads are then idle, each holding a batch.
             ready.wait()
         for part, reads in zip(self._parts, self._under_way, strict=True):
-            futures.wait(reads, _PATIENCE)
+            futures.wait(reads, _TIMEOUT)
             part.settle()
 
     def describe(self) -> dict[str, object]:
@@ -120,9 +120,9 @@ class Resized(Source):
     def draws_in_mid_pass(self) -> bool:
         return True  # Each inner pass may shuffle.
 
-    def rehearse(self) -> None:
+    def check_resumable(self) -> None:
         if self._lasting.batches is None:  # It would disturb a pass that is under way.
-            self._inner.rehearse()
+            self._inner.check_resumable()
 
     def settle(self) -> None:
         self._inner.settle()

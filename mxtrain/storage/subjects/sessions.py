@@ -27,7 +27,7 @@ from mxtrain.storage.workers import CARRIED
 
 logger = logging.getLogger(__name__)
 
-_TELLING = ("act_type", "pool_type", "kernel", "stride", "mode", "op_type")  # Options that make another model
+_DEFINING_OPTIONS = ("act_type", "pool_type", "kernel", "stride", "mode", "op_type")  # Options that make another model
 
 
 class SessionSubject(Subject):
@@ -103,7 +103,7 @@ class SessionSubject(Subject):
             )
         session, state, names = self._session, saved.state, self._names(saved)
         self._load_optimizer(saved, names)
-        for name, parameter in self._late(saved).items():
+        for name, parameter in self._still_deferred(saved).items():
             gluon.initialize_with(parameter, value_for(parameter, saved.params[name]))
         session.trainable  # noqa: B018  Reading it makes the Session adopt those Parameters.
         session.set_params({names[key]: array for key, array in saved.params.items()})
@@ -149,7 +149,7 @@ class SessionSubject(Subject):
         for node in Graph.parse(self._session.symbol).nodes():
             if not node.is_variable:
                 # Checkpoints hold this text, so it has the options as they are written, and no defaults.
-                stated = {key: literal(node.options[key]) for key in _TELLING if key in node.options}
+                stated = {key: literal(node.options[key]) for key in _DEFINING_OPTIONS if key in node.options}
                 options = [f"{key}={value}" for key, value in stated.items() if value]
                 layers.append([node.name, " ".join([node.op, *options])])
         return layers
@@ -160,7 +160,7 @@ class SessionSubject(Subject):
         found = {} if block is None else gluon.structural_names(block)
         return {path: name for path, name in found.items() if name in own}
 
-    def _late(self, saved: Saved) -> dict[str, mx.gluon.Parameter]:
+    def _still_deferred(self, saved: Saved) -> dict[str, mx.gluon.Parameter]:
         """By saved name, the Parameters that are still deferred, in a branch that no batch has yet taken."""
         block = self._session.block
         found = {} if block is None or self._session.traced else gluon.structural_parameters(block)
@@ -170,7 +170,7 @@ class SessionSubject(Subject):
 
     def _weights(self, saved: Saved) -> Arrays:
         """The Session's parameters, with the saved values standing in for the late ones."""
-        late = {parameter.name: saved.params[name] for name, parameter in self._late(saved).items()}
+        late = {parameter.name: saved.params[name] for name, parameter in self._still_deferred(saved).items()}
         return {**self._session.params, **late}
 
     def _names(self, saved: Saved) -> dict[str, str]:
@@ -181,7 +181,7 @@ class SessionSubject(Subject):
         """
         own, paths = self._session.params, self._paths()
         placed = {name: paths[path] for path, name in saved.state.get("paths", {}).items() if path in paths}
-        placed |= {name: parameter.name for name, parameter in self._late(saved).items()}
+        placed |= {name: parameter.name for name, parameter in self._still_deferred(saved).items()}
         taken = set(placed.values())
         rest = [name for name in saved.params if name not in placed]
         own_rest = [name for name in own if name not in taken]

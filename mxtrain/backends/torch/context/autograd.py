@@ -185,7 +185,7 @@ def _backward(
     if crosses:
         if variables and not host_variables:
             host_variables = [_anchor()]
-        host_results = _lead_on_host(original, state, on_host, host_variables, (retain, create, value(training)))
+        host_results = _backward_on_host(original, state, on_host, host_variables, (retain, create, value(training)))
     if variables:
         record = _record_of_gradients(heads, given) if create else None
         _return_gradients(state, variables, host_results, record, *results)
@@ -209,7 +209,7 @@ def _record_of_gradients(heads: Sequence[Array], above: Sequence[Array]) -> Reco
     return Record(parents)
 
 
-def _lead_on_host(
+def _backward_on_host(
     original: Callable[..., int],
     state: _Pass,
     pairs: Sequence[tuple[NDArray, Any]],

@@ -14,7 +14,7 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
 
 from mxtrain.backends.torch import bounds, generators
-from mxtrain.backends.torch.arrays import TABLE, Array, standing_for
+from mxtrain.backends.torch.arrays import TABLE, Array, as_sparse_placeholder
 from mxtrain.backends.torch.context import optimizers, tape
 from mxtrain.backends.torch.context.imperative import common_card, compute_on_host, finish, operands
 from mxtrain.backends.torch.context.inference import output_forms
@@ -52,7 +52,7 @@ class _Compiled:
     ) -> list[torch.Tensor]:
         watchers, faults = [self._announcer(card, *hook)] if hook else [], bounds.Faults()
         if sparse := any(array.host is not None for array in arrays):
-            tensors = [standing_for(tensor, array.host) for tensor, array in zip(tensors, arrays, strict=True)]
+            tensors = [as_sparse_placeholder(tensor, array.host) for tensor, array in zip(tensors, arrays, strict=True)]
         with generators.of_card(card) if self.program.random else contextlib.nullcontext():
             translation = self.program.translation(tensors, fused=not watchers, sparse=sparse)
             results = translation(tensors, training=tape.is_training(), card=card, faults=faults, watchers=watchers)

@@ -19,7 +19,7 @@ from torch import Tensor
 from mxtrain.arrays import Shape
 from mxtrain.backends.mxnet.listener import Naming
 from mxtrain.backends.torch import bounds, generators
-from mxtrain.backends.torch.arrays import Array, device_of, dtype_of, find, sparse_array, standing_for
+from mxtrain.backends.torch.arrays import Array, as_sparse_placeholder, device_of, dtype_of, find, sparse_array
 from mxtrain.backends.torch.context import optimizers, tape
 from mxtrain.backends.torch.context.inference import conformed, infer, output_forms
 from mxtrain.backends.torch.context.monitoring import Announcer
@@ -80,14 +80,14 @@ class CardExecutor(Executor):
     def _tensor(self, array: NDArray) -> Tensor:
         own = find(array) or Array.of_host(array, self.card)
         if own.card == self.card or own.host is not None:
-            return standing_for(own.memory, own.host)
+            return as_sparse_placeholder(own.memory, own.host)
         return own.memory.to(device_of(self.card), copy=True)
 
     def _run(self, tensors: list[Tensor], training: bool, recorded: bool, watchers: Sequence[Watcher]) -> list[Tensor]:
         leaves, faults = [], bounds.Faults()
         if recorded:
             # Aliases, so that the arrays may be written before the backward pass
-            tensors = [standing_for(tensor.data, sparse_array(tensor)) for tensor in tensors]
+            tensors = [as_sparse_placeholder(tensor.data, sparse_array(tensor)) for tensor in tensors]
             leaves = [tensors[i].requires_grad_(tensors[i].is_floating_point()) for i, _, _ in self._differentiated]
         with torch.set_grad_enabled(recorded):
             translation = self._program.translation(tensors, fused=not watchers, sparse=self._has_sparse)

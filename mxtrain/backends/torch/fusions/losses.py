@@ -17,12 +17,12 @@ from mxtrain.backends.torch.registry import REGISTERED
 from mxtrain.graph import traits
 from mxtrain.graph.heads import origin
 from mxtrain.graph.nodes import Graph, Node, Tensor
-from mxtrain.graph.rules import unsigned
+from mxtrain.graph.rules import without_negation
 
 
 def match_cross_entropy(node: Node, readers: Readers) -> Fused | None:
     """Gluon's `-pick(log_softmax(scores), label)`."""
-    if unsigned(Tensor(node)).node is node:
+    if without_negation(Tensor(node)).node is node:
         return None
     chain = Chain(node.inputs[0], readers)
     pick = chain.take("pick")
