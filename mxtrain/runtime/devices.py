@@ -19,6 +19,9 @@ from mxtrain.runtime.private import host_view
 
 _MOST_CHECKED, _MOST_UPDATED = 200, 60  # What multi_all_finite and multi_sgd_update take in one call
 _DO_NOTHING = ctypes.CDLL(None).getpid  # A C function, so that the engine needn't wait for Python's lock
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 def _batches(arrays: Iterable[NDArray], size: int) -> list[list[NDArray]]:
@@ -58,6 +61,24 @@ def fence(states: Sequence[NDArray]) -> None:
     if states and not gpus.find(states[0]):
         cpu, writes = (ctypes.c_int * 2)(mx.cpu().device_typeid, 0), (c_handle_array(states), len(states))
         check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, cpu, None, 0, *writes, None, 0, b"Fence"))
+
+
+class SavedBytes:
+    """What some dense CPU arrays hold. Only a comparison sees every way of writing to them."""
+
+    def __init__(self, arrays: Iterable[NDArray]) -> None:
+        self._copies = [(array, host_view(array).tobytes()) for array in arrays]
+
+    def is_current(self) -> bool:
+        """This runs for every weight in every prediction, so it calls MXNet's C functions directly."""
+        wait, locate, pointer = _LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData, ctypes.c_void_p()
+        result = ctypes.byref(pointer)
+        for array, copy in self._copies:
+            if status := wait(array.handle) or locate(array.handle, result):
+                check_call(status)
+            if _memcmp(pointer, copy, len(copy)):
+                return False
+        return True
 
 
 class Snapshot:

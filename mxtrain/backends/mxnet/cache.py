@@ -12,7 +12,7 @@ import mxnet as mx
 from mxtrain.backends.mxnet.plan import Device, Plan
 from mxtrain.graph.objective import Request
 from mxtrain.runtime.cpu import release_memory
-from mxtrain.runtime.private import host_view
+from mxtrain.runtime.devices import SavedBytes
 
 CACHE_SIZE = 32
 CACHE_BYTES = 256 << 20  # Fewer are kept, but at least four, if what they can't share takes more than this
@@ -36,7 +36,7 @@ class Cache:
         self.device = device
         self._plans: OrderedDict[Request, Plan] = OrderedDict()
         self._pools: dict[bool, _Pool] = {}  # One for training, and one for inference that doesn't fit into that
-        self._weights: list[bytes] = []  # What the fused plans were built from
+        self._weights: SavedBytes | None = None  # What the fused plans were built from
 
     def clear(self) -> None:
         self._plans.clear()
@@ -77,10 +77,8 @@ class Cache:
         return plan
 
     def _weights_unchanged(self) -> bool:
-        """Compare the weights, byte for byte, with what they were at the last call. Nothing else sees every write."""
-        views = [host_view(array) for array in self.device.params.values()]
-        if self._weights and all(old.startswith(new.data) for old, new in zip(self._weights, views, strict=True)):
+        if self._weights and self._weights.is_current():
             return True
-        self._weights.clear()
-        self._weights.extend(view.tobytes() for view in views)
+        self._weights = None  # Frees the old copy before the new one is made
+        self._weights = SavedBytes(self.device.params.values())
         return False

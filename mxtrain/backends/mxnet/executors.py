@@ -5,10 +5,9 @@ The executor shows the user's Symbol and arrays, and runs the corrected graph.
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -25,12 +24,9 @@ from mxtrain.graph.nodes import PREFIX, Graph, variable_names
 from mxtrain.graph.rules import Facts, Setting, apply
 from mxtrain.runtime import private
 from mxtrain.runtime.contexts import computed_by_torch
-from mxtrain.runtime.devices import fence
+from mxtrain.runtime.devices import SavedBytes, fence
 
 _thread = threading.local()
-_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
-    ("memcmp", ctypes.CDLL(None))
-)
 
 
 def _bind_as_it_is(symbol: mx.sym.Symbol, *args: object) -> Executor:
@@ -103,20 +99,6 @@ class Binding:
             return self.bind(symbol, share)
 
 
-class _Snapshot:
-    """The bytes that some arrays hold. Only a comparison sees every way of writing to them."""
-
-    def __init__(self, arrays: Iterable[NDArray]) -> None:
-        self._copies = [(array, private.host_view(array).tobytes()) for array in arrays]
-
-    def is_current(self) -> bool:
-        for array, copy in self._copies:
-            array.wait_to_read()
-            if _memcmp(private.address(array), copy, len(copy)):
-                return False
-        return True
-
-
 class _Predictor:
     """Inference for an executor that has no gradients, on a second executor: fused, or free of what training needs.
 
@@ -131,7 +113,7 @@ class _Predictor:
         self.weights = {name: binding.arrays[name] for name in variable_names(rewrites.weights_of(self._graph))}
         self._setting = attrs.evolve(self._setting, params=self.weights)
         self._fuses = may_fuse and rewrites.can_fuse(self._graph, self._setting)
-        self._snapshot: _Snapshot | None = None
+        self._snapshot: SavedBytes | None = None
         self._executor: Executor | None = None
 
     def executor(self) -> Executor | None:
@@ -140,7 +122,7 @@ class _Predictor:
             self._executor = self._executor or self._binding.bind_unfused(self._graph.symbol())
             return self._executor
         if self._snapshot is None or not self._snapshot.is_current():
-            self._snapshot, self._executor = _Snapshot(self.weights.values()), None
+            self._snapshot, self._executor = SavedBytes(self.weights.values()), None
             return None
         if not rewrites.within_limit(array for name, array in self._binding.arrays.items() if name not in self.weights):
             return None

@@ -154,7 +154,8 @@ class Plan:
         # BatchNorm sets a fixed gamma to 1, unless a rewrite has given it a copy.
         self._copied_gammas = [params[name] for name in set(gammas) - set(fixed_gammas(graph)) if name in params]
         self._sparse = sparse
-        self._reordered = [params[name] for name in _convolved_weights(nodes) if on_cpu and name in params]
+        running = Graph.parse(self.executor.get_optimized_symbol()).nodes() if self.fused else nodes
+        self._reordered = [params[name] for name in _convolved_weights(running) if on_cpu and name in params]
         self.single_thread = None
         if self._training and device.optimize and on_cpu and can_lower_threads() and rewrites.is_tiny(graph, shapes):
             written = [params[name] for name in self.trained] + list(grads.values())
