@@ -15,6 +15,7 @@ from mxnet.runtime import Features
 from mxtrain.runtime.threads import default_threads
 
 _NEVER_SKIPPED = ctypes.byref(ctypes.c_int(7))  # FnProperty::kNoSkip: it runs even after a failed operator.
+_WIDTH_LIMITS = {"SSE41": 0, "AVX": 0, "AVX2": 8, "AVX2_VNNI": 8}  # By the instruction set that oneDNN is held to
 
 
 @functools.cache
@@ -26,7 +27,8 @@ def vector_width() -> int:
         return 0
     if not Features().is_enabled("MKLDNN") or os.environ.get("MXNET_MKLDNN_ENABLED", "").lower() in ("0", "false"):
         return 0
-    return 16 if "avx512f" in flags else 8 if "avx2" in flags else 0
+    widest = 16 if "avx512f" in flags else 8 if "avx2" in flags else 0
+    return min(widest, _WIDTH_LIMITS.get(os.environ.get("DNNL_MAX_CPU_ISA", ""), widest))
 
 
 def _job(

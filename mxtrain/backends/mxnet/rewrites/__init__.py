@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from mxnet.ndarray import NDArray
 
-from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, nans, pooling, sequences
+from mxtrain.backends.mxnet.rewrites import activations, channels, layouts, nans, pooling, products, sequences
 from mxtrain.backends.mxnet.rewrites.fusion import can_fuse, prepare_fusion, weights_of
 from mxtrain.backends.mxnet.rewrites.nans import mark_finite, within_limit
 from mxtrain.backends.mxnet.rewrites.work import is_tiny
@@ -38,5 +38,5 @@ def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | No
     padded_states = channels.pad_channels(Facts(graph, setting), width)
     apply([layouts.CONFINE_BLOCKS, *pooling.RULES, *activations.RULES, nans.NAN_INTO_BIAS], graph, setting)
     if all(kinds.storage_type(node) == "default" for node in graph.nodes()):  # A Reshape would make it dense.
-        apply(sequences.RULES, graph, setting)
+        apply([products.AS_CONVOLUTION, *sequences.RULES], graph, setting)
     return padded_states

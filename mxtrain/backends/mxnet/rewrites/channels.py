@@ -7,7 +7,7 @@ import math
 import attrs
 
 from mxtrain.backends.mxnet.rewrites.pooling import is_monotone
-from mxtrain.backends.mxnet.rewrites.work import is_heavy
+from mxtrain.backends.mxnet.rewrites.work import is_heavy, reuses_weights
 from mxtrain.graph.nodes import PREFIX, Node, Tensor, op, variable
 from mxtrain.graph.rules import Facts, Rule
 from mxtrain.graph.shapes import Shape
@@ -15,6 +15,8 @@ from mxtrain.runtime.cpu import vector_width
 
 # The most that padding may multiply a convolution's arithmetic by.
 _MAX_GROWTH = 2.1
+# The same, where the unpadded kernel is a fair one: GEMM for filters that are 1x1 or many, or half the vector width.
+_MAX_FAIR_GROWTH = 1.5
 # The weight of a padded channel, relative to that of the channel that it copies. Rounding drops what it adds.
 _NEGLIGIBLE = 2.0**-32
 
@@ -64,10 +66,60 @@ def _stack_rows(node: Node, facts: Facts) -> Tensor:
 STACK_ROWS = Rule({"Convolution"}, _convolves_one_channel, _stack_rows)
 
 
+def _is_depthwise(convolution: Node, facts: Facts) -> bool:
+    return 1 < convolution.option("num_group") == convolution.option("num_filter") == _channels(convolution, facts)
+
+
+def _channels(convolution: Node, facts: Facts) -> int:
+    return facts.shapes[convolution.inputs[0]][1]
+
+
+def _growth(convolution: Node, facts: Facts, width: int) -> float:
+    """What padding multiplies a convolution's arithmetic by. oneDNN has a kernel of its own for up to 3 channels."""
+    filters, channels = convolution.option("num_filter"), _channels(convolution, facts)
+    growth = _rounded(filters, width) / filters
+    if channels <= 3 or _is_depthwise(convolution, facts):
+        return growth
+    return growth * _rounded(channels, width) / channels
+
+
+def _gains(convolution: Node, facts: Facts, width: int) -> bool:
+    """Whether padding pays for this convolution's own sake."""
+    if not is_heavy(convolution, facts):
+        return False
+    channels, growth = _channels(convolution, facts), _growth(convolution, facts, width)
+    if _is_depthwise(convolution, facts):
+        return 1 < growth <= _MAX_GROWTH
+    if channels <= 3 or not is_heavy(convolution, facts, times=4) or not reuses_weights(convolution, facts):
+        return False
+    filters = convolution.option("num_filter")
+    is_fair = max(convolution.option("kernel")) == 1 or filters >= 6 * channels or channels % 8 == filters % 8 == 0
+    return convolution.option("num_group") == 1 and 1 < growth <= (_MAX_FAIR_GROWTH if is_fair else _MAX_GROWTH)
+
+
+def _treats_channels_apart(node: Node) -> bool:
+    return node.op in ("BatchNorm", "Pooling", "LeakyReLU", "elemwise_add", "add_n", "clip") or is_monotone(node)
+
+
+def _worth_padding(facts: Facts, width: int) -> set[Node]:
+    """The convolutions that gain, and those that can hand them an input that is padded already."""
+    chosen: set[Node] = set()
+    wanted: set[Node] = set()
+    for node in reversed(facts.operators):
+        if node.op == "Convolution" and (_gains(node, facts, width) or (node in wanted and is_heavy(node, facts, 0))):
+            chosen.add(node)
+            if _channels(node, facts) % width:
+                wanted.add(node.inputs[0].node)
+        elif node in wanted and _treats_channels_apart(node):
+            wanted.update(tensor.node for tensor in node.inputs)
+    return chosen
+
+
 @attrs.define
 class _Padder:
     facts: Facts
     width: int
+    chosen: set[Node]
     padded: set[Tensor] = attrs.field(factory=set)
     cropped: dict[Tensor, Tensor] = attrs.field(factory=dict)
     states: dict[str, str] = attrs.field(factory=dict)
@@ -84,18 +136,20 @@ class _Padder:
 
     def convolution(self, node: Node) -> bool:
         data, weight, *bias = node.inputs
-        if data not in self.padded and not is_heavy(node, self.facts):
+        if data not in self.padded and node not in self.chosen:
             return False
         if node.option("layout") not in (None, "NCHW") or not self.padded.isdisjoint([weight, *bias]):
             return False
         filters, _, *kernel = self.facts.shapes[weight]
         channels, groups = self.facts.shapes[data][1], node.option("num_group")
         wide_filters, wide_channels = _rounded(filters, self.width), _rounded(channels, self.width)
-        depthwise = 1 < groups == filters == channels
+        depthwise = _is_depthwise(node, self.facts)
         if channels <= 3 and not depthwise and data not in self.padded:
             wide_channels = channels  # oneDNN has a kernel of its own for images.
         growth = wide_filters / filters * (1 if depthwise else wide_channels / channels)
         if not (groups == 1 or depthwise) or not 1 < growth <= _MAX_GROWTH:
+            return False
+        if not depthwise and not reuses_weights(node, self.facts):
             return False
 
         weight, shape = self.widen(weight), (wide_filters, channels, *kernel)
@@ -135,7 +189,7 @@ class _Padder:
 
     def carries(self, node: Node) -> bool:
         """Pass the padding through the node, if it treats each channel apart."""
-        if not node.inputs or node.inputs[0] not in self.padded:
+        if not node.inputs or node.inputs[0] not in self.padded or not _treats_channels_apart(node):
             return False
         if node.op == "BatchNorm":
             return self.batch_norm(node)
@@ -146,7 +200,7 @@ class _Padder:
             return self.prelu(node) if kind == "prelu" else kind in ("leaky", "elu")
         if node.op in ("elemwise_add", "add_n"):
             return self.padded.issuperset(node.inputs)
-        return node.op == "clip" or is_monotone(node)
+        return True
 
 
 def pad_channels(facts: Facts, width: int) -> dict[str, str]:
@@ -156,10 +210,10 @@ def pad_channels(facts: Facts, width: int) -> dict[str, str]:
     to nothing. Zeros would be simpler, but they turn an infinite input into NaN. Other readers get a cropped tensor.
     Returns the new auxiliary states, each with the name of the user's state that its first values must mirror.
     """
-    graph, padder = facts.graph, _Padder(facts, width)
-    nodes = graph.nodes()
-    if not any(node.op == "Convolution" for node in nodes):
+    graph, padder = facts.graph, _Padder(facts, width, _worth_padding(facts, width))
+    if not padder.chosen:
         return {}
+    nodes = graph.nodes()
     _ = facts.shapes, facts.dtypes, facts.readers  # Worked out now, before the nodes change
     for node in nodes:
         if node.op == "Convolution" and padder.convolution(node):

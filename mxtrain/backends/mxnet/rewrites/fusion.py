@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mxtrain.backends.mxnet.corrections.parts import changed, plain
+from mxtrain.backends.mxnet.rewrites.layouts import runs_on_gemm
 from mxtrain.backends.mxnet.rewrites.nans import is_finite
 from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, op, upstream
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
@@ -66,6 +67,13 @@ def _may_lose_nan(node: Node, facts: Facts) -> bool:
     return is_dropped and not is_finite(Tensor(node))
 
 
+def _activates_after_gemm(node: Node, facts: Facts) -> bool:
+    """oneDNN's GEMM convolution applies a fused activation value by value, 5 to 20 times slower than it runs alone."""
+    convolution = node.inputs[0].node if node.op == "BatchNorm" else node
+    readers = [reader for reader in facts.readers[Tensor(node)] if reader and reader.op != "BatchNorm"]
+    return convolution.op == "Convolution" and any(map(_may_fuse, readers)) and runs_on_gemm(convolution, facts)
+
+
 def _end_fusion(node: Node, facts: Facts) -> Tensor:
     return op("add_n", Tensor(node), num_args=1, name=f"{PREFIX}unfused_{node.name}")
 
@@ -85,6 +93,7 @@ _RULES = (
     Rule({"_copy", "Dropout"}, lambda node, facts: node.option("mode") != "always", _kept_copy),
     Rule(_WEIGHTED, _branches, _end_fusion),
     Rule(_WEIGHTED, _may_lose_nan, _end_fusion),
+    Rule(_WEIGHTED, _activates_after_gemm, _end_fusion),
 )
 
 

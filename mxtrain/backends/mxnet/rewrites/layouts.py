@@ -22,6 +22,16 @@ def _has_aligned_channels(convolution: Node, facts: Facts) -> bool:
     return channels % (groups * width) == 0 and filters % (groups * width) == 0
 
 
+def runs_on_gemm(convolution: Node, facts: Facts) -> bool:
+    """Whether a convolution's channels fit none of oneDNN's blocks, not even those narrower than the vector width."""
+    groups, filters = convolution.option("num_group"), convolution.option("num_filter")
+    channels = facts.shapes[convolution.inputs[0]][1]
+    if channels == filters == groups or (groups == 1 and channels < 8):
+        return filters % 8 != 0
+    block = 4 if groups > 1 and vector_width() == 16 else 8
+    return channels % (groups * block) != 0 or filters % (groups * block) != 0
+
+
 def has_misread_gradient(pool: Node, facts: Facts) -> bool:
     """From an output of one row or column, oneDNN guesses the gradient's layout by the lengths of the axes.
 
@@ -89,6 +99,8 @@ def _has_narrow_groups(convolution: Node, facts: Facts) -> bool:
     if not is_large(convolution.inputs[0], facts) and not is_large(Tensor(convolution), facts):
         return False
     filters, channels, *_ = facts.shapes[convolution.inputs[1]]
+    if channels % 8 == filters // groups % 8 == 0 and channels * groups % 16 and filters % 16:
+        return False  # Every layer with that many channels has blocks of 8.
     is_narrow = channels % 4 == 0 and filters // groups % 4 == 0 and not _has_aligned_channels(convolution, facts)
     return is_narrow and any(map(_runs_as_batch_norm, facts.operators))
 

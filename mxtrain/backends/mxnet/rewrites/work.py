@@ -14,6 +14,8 @@ from mxtrain.graph.shapes import Shape
 # Below this many values, or this many multiplications in a convolution, the added operators cost more than they save.
 MIN_VALUES = 8192
 MIN_WORK = 1_000_000
+# Padded weights are copied in every pass. That pays only if each is used at this many positions in the batch.
+MIN_POSITIONS = 400
 # Below this many multiplications, handing work to a second thread costs more than it saves.
 TINY_WORK = 30_000_000
 
@@ -27,12 +29,25 @@ def is_large(tensor: Tensor, facts: Facts) -> bool:
     return shape is not None and math.prod(shape) >= MIN_VALUES and facts.dtypes[tensor] == np.float32
 
 
-def is_heavy(convolution: Node, facts: Facts) -> bool:
-    """Whether a convolution is on float32 images, channels first, and has enough work to gain from a rewrite."""
+def is_heavy(convolution: Node, facts: Facts, times: int = 1) -> bool:
+    """Whether a convolution is on float32 images, channels first, and has `times` the work that a rewrite needs."""
     output, weight = facts.shapes.get(Tensor(convolution), ()), facts.shapes.get(convolution.inputs[1], ())
     if len(output) != 4 or convolution.option("layout") not in (None, "NCHW"):
         return False
-    return math.prod(output) * math.prod(weight[1:]) >= MIN_WORK and facts.dtypes[Tensor(convolution)] == np.float32
+    work = math.prod(output) * math.prod(weight[1:])
+    return work >= times * MIN_WORK and facts.dtypes[Tensor(convolution)] == np.float32
+
+
+def reuses_weights(convolution: Node, facts: Facts) -> bool:
+    """Whether a convolution's weights are few beside its work."""
+    rows, _, *image = facts.shapes[Tensor(convolution)]
+    return rows * math.prod(image) >= MIN_POSITIONS
+
+
+def gains_from_groups(count: int, rows: int, terms: int, columns: int) -> bool:
+    """Whether matrix products are quicker as the groups of a convolution. BLAS spreads a large one over the threads."""
+    each = rows * terms * columns
+    return count >= 8 and min(rows, terms, columns) >= 32 and 2**17 <= each <= 2**20 and count * each >= 4 * MIN_WORK
 
 
 def is_tiny(graph: Graph, shapes: Mapping[Tensor, Shape]) -> bool:
