@@ -73,6 +73,7 @@ TRIALS = {
     "_cube": (TANH, TOKENS, {}),
     "_as_activation": (TANH, TOKENS, {}),
     "_layer_norm": (TRANSFORMER, TOKENS, {}),
+    "_as_convolution": (TRANSFORMER, (8, 128, 32), {}),
     "_elementwise": ((excited,), IMAGES, {}),
     "_sum_of_rows": ((gluon_nets.lstm,), STEPS, None),
     "_split_rows": (TRANSFORMER, TOKENS, {}),

@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 
 from mxtrain.runtime import gpus
 from mxtrain.runtime.contexts import reduces_on_device
-from mxtrain.runtime.private import host_view
+from mxtrain.runtime.private import host_view, operator_handle
 
 _MOST_CHECKED, _MOST_UPDATED = 200, 60  # What multi_all_finite and multi_sgd_update take in one call
 _DO_NOTHING = ctypes.CDLL(None).getpid  # A C function, so that the engine needn't wait for Python's lock
@@ -61,6 +61,24 @@ def fence(states: Sequence[NDArray]) -> None:
     if states and not gpus.find(states[0]):
         cpu, writes = (ctypes.c_int * 2)(mx.cpu().device_typeid, 0), (c_handle_array(states), len(states))
         check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, cpu, None, 0, *writes, None, 0, b"Fence"))
+
+
+class Staging:
+    """Writes NumPy values into a dense CPU array, behind the operators that still read it, without waiting for them.
+
+    A direct write takes a round trip to the engine's thread, and leaves that thread idle until the next pass is queued.
+    """
+
+    def __init__(self, target: NDArray) -> None:
+        self._target, self._stage = target, mx.nd.empty(target.shape, target.context, target.dtype)
+        self._view = host_view(self._stage).view(target.dtype).reshape(target.shape)
+        inputs, outputs = ctypes.pointer(self._stage.handle), ctypes.byref(ctypes.pointer(target.handle))
+        self._copy = operator_handle("_copyto"), 1, inputs, ctypes.byref(ctypes.c_int(1)), outputs, 0, None, None
+
+    def write(self, values: np.ndarray) -> None:
+        self._target.wait_to_read()  # The last copy has left the stage.
+        self._view[...] = values
+        check_call(_LIB.MXImperativeInvoke(*self._copy))
 
 
 class SavedBytes:

@@ -26,6 +26,7 @@ def rewrite_even_small_nets():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(work, "MIN_WORK", 0)
         patch.setattr(work, "MIN_VALUES", 0)
+        patch.setattr(work, "MIN_POSITIONS", 0)
         yield
 
 
@@ -277,6 +278,43 @@ def test_random_sequence_nets_do_so_too(layers, rows, steps):
     assert_like_plain(classified(h), (rows, steps, 5))
 
 
+@settings(max_examples=12)
+@given(st.lists(st.integers(1, 9), min_size=4, max_size=4), st.booleans(), st.booleans(), st.booleans())
+def test_batched_products_as_a_convolution_give_numpys_values_and_gradients(sizes, transpose_a, transpose_b, nested):
+    count, rows, terms, columns = sizes
+    outer, rng = (count, 2) if nested else (count,), np.random.default_rng(0)
+    a, b, head = (
+        rng.standard_normal((*outer, *shape), np.float32)
+        for shape in [(rows, terms), (terms, columns), (rows, columns)]
+    )
+
+    def stored(array, transposed):
+        return np.ascontiguousarray(array.swapaxes(-1, -2)) if transposed else array
+
+    params = {"a_weight": stored(a, transpose_a), "b_weight": stored(b, transpose_b)}
+    operands = [S.var(name, shape=array.shape) for name, array in params.items()]
+    product = S.batch_dot(*operands, transpose_a=transpose_a, transpose_b=transpose_b)
+    net = S.Group([S.MakeLoss(product * S.var("data")), S.BlockGrad(product)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(work, "gains_from_groups", lambda *_: True)
+        assert "batch_dot" not in [node.op for node in rewritten(net, head.shape)]
+        trained = session(net, head.shape, params=params, optimizer=mt.SGD(0, rescale_grad=1))
+        assert_close({"y": trained.step(head, update=False).outputs[1]}, {"y": a @ b}, 1e-5)
+    gradients = stored(head @ b.swapaxes(-1, -2), transpose_a), stored(a.swapaxes(-1, -2) @ head, transpose_b)
+    assert_close(trained.grads, dict(zip(params, gradients)), 1e-5)
+
+
+def attention(h):
+    return S.batch_dot(S.softmax(S.batch_dot(h, S.tanh(h), transpose_b=True) / 6), h)
+
+
+def test_attention_of_a_usual_size_does_what_the_plain_graph_does():
+    net, shape = classified(attention(S.FullyConnected(S.var("data"), num_hidden=32, flatten=False))), (8, 64, 5)
+    assert sum(node.op == "Convolution" for node in rewritten(net, shape)) == 2
+    assert_like_plain(net, shape)
+    assert_nothing_is_hidden(net, shape, lambda arrays: arrays["data"].put(7, np.inf))
+
+
 def through_identities(activation, x, params, filters=16):
     """The output and gradients of an activation between convolutions that change nothing, for a gradient of 3."""
     options = {"num_group": filters, "no_bias": True}
@@ -370,6 +408,15 @@ def test_relu6_is_fused_where_no_nan_can_arise(monkeypatch):
     monkeypatch.setattr(S.Symbol, "bind", lambda *args, **options: bound.append(bind(*args, **options)) or bound[-1])
     mt.Session(inverted_residual(S.var("data"), 32), {"data": (2, 16, 4, 4)}).predict(np.ones((2, 16, 4, 4)))
     assert "clip" not in [node.op for node in Graph.parse(bound[-1].get_optimized_symbol()).nodes()]
+
+
+def test_fused_layers_get_their_padded_weights_ready_made(monkeypatch):
+    bound, bind = [], S.Symbol.bind
+    monkeypatch.setattr(S.Symbol, "bind", lambda *args, **options: bound.append(bind(*args, **options)) or bound[-1])
+    h = conv(S.relu(conv(conv(S.var("data"), 16), 29, 3)), 16, 3)
+    mt.Session(h, {"data": (2, 3, 4, 4)}).predict(np.ones((2, 3, 4, 4)))
+    assert "Pad" not in [node.op for node in Graph.parse(bound[-1].get_optimized_symbol()).nodes()]
+    assert (32, 16, 3, 3) in [array.shape for array in bound[-1].arg_arrays]
 
 
 @pytest.mark.parametrize("norm", [False, True])

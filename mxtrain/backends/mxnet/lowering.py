@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import attrs
+import mxnet as mx
 
 from mxtrain.backends.mxnet import corrections, rewrites
-from mxtrain.graph.nodes import Graph, Node, Tensor
+from mxtrain.backends.mxnet.binding import executor_on
+from mxtrain.graph.nodes import PREFIX, Graph, Node, Tensor, variable, variable_names
 from mxtrain.graph.rules import Facts, Rule, Setting, apply
+from mxtrain.params import Arrays
 
 
 @attrs.frozen
@@ -17,10 +20,11 @@ class Lowered:
 
     padded_states: dict[str, str] = attrs.field(factory=dict)  # Each new auxiliary state -> the user's that it extends
     fused: bool = False  # The graph is ready for MXNet's inference fusion.
+    constants: Arrays = attrs.field(factory=dict)  # New variables, with their values
 
 
 def lower(graph: Graph, setting: Setting, can_fuse: bool) -> Lowered:
-    """Change `graph` in place. New variables other than `padded_states` are to be bound to zeros.
+    """Change `graph` in place. New variables other than `constants` are to be bound to zeros.
 
     A fused graph is right only for the present values of `setting.params`, and for inputs that are
     `rewrites.within_limit`: it has kernels that drop NaN wherever none can arise from those.
@@ -33,7 +37,27 @@ def lower(graph: Graph, setting: Setting, can_fuse: bool) -> Lowered:
     apply(corrections.LAST, graph, setting)
     if fused:
         rewrites.prepare_fusion(graph, setting)
-    return Lowered(padded_states, fused)
+    return Lowered(padded_states, fused, _precompute_weights(graph, weights) if weights else {})
+
+
+def _precompute_weights(graph: Graph, params: Arrays) -> Arrays:
+    """Replace the layers' computed weights, padded ones for example, with variables, and return their values.
+
+    A fused convolution is set up anew whenever its weight has been written, which would be in every pass.
+    """
+    layers = [node for node in graph.nodes() if node.op in ("Convolution", "BatchNorm")]
+    computed = dict.fromkeys(tensor for node in layers for tensor in node.inputs[1:3] if not tensor.node.is_variable)
+    tensors = [tensor for tensor in computed if params.keys() >= set(variable_names([tensor]))]
+    if not tensors:
+        return {}
+    values = executor_on(Graph(tensors).symbol(), mx.cpu(), params, {}).forward()
+    variables = {
+        tensor: variable(f"{PREFIX}constant{index}", __shape__=value.shape)
+        for index, (tensor, value) in enumerate(zip(tensors, values, strict=True))
+    }
+    for node in layers:
+        node.inputs[1:3] = [variables.get(tensor, tensor) for tensor in node.inputs[1:3]]
+    return {variables[tensor].node.name: value for tensor, value in zip(tensors, values, strict=True)}
 
 
 def _without_cudnn(node: Node, _: Facts) -> list[Tensor]:

@@ -39,7 +39,9 @@ from mxtrain.params import Arrays
 from mxtrain.runtime import private
 from mxtrain.runtime.contexts import reduces_on_device
 from mxtrain.runtime.cpu import SingleThread, can_lower_threads
-from mxtrain.runtime.devices import fence
+from mxtrain.runtime.devices import Staging, fence
+
+_MOST_STAGED = 1 << 18  # Values. A larger input belongs to a pass that is too long to gain from a second copy.
 
 
 @attrs.define(eq=False)
@@ -116,10 +118,10 @@ class Plan:
         check_sizes(shapes)
         nodes, symbol = graph.nodes(), graph.symbol()
         variables = {node.name: Tensor(node) for node in nodes if node.is_variable}
-        buffers = {
+        buffers = lowered.constants | {
             name: mx.nd.zeros(shapes[tensor], context, dtypes[tensor], storage_type(tensor.node))
             for name, tensor in variables.items()
-            if name not in params
+            if name not in params and name not in lowered.constants
         }
 
         self.trained = [name for name in variables if self._training and name in device.grads]
@@ -143,6 +145,11 @@ class Plan:
         self.unshared_bytes = 4 * (sum(_workspace(node, shapes) for node in nodes) + dense)
         self._differentiates = bool(grads)
         self._inputs = [(name, buffers[name]) for name, _ in request.shapes if name in buffers]
+        self._staged = {
+            name: Staging(array)
+            for name, array in self._inputs
+            if on_cpu and self._training and not sparse and 0 < array.size <= _MOST_STAGED
+        }
         self._masks = [(name, buffers[mask_name(name)]) for name in request.masked if mask_name(name) in buffers]
         self._padded_states = [
             (params[name], buffers[padded][: model.shapes[name][0]]) for padded, name in lowered.padded_states.items()
@@ -166,6 +173,8 @@ class Plan:
             values = batch.arrays[name]
             if not isinstance(values, np.ndarray):
                 values.copyto(target)
+            elif name in self._staged:
+                self._staged[name].write(values)
             elif self._sparse and target.stype != "default":
                 mx.nd.array(values, dtype=values.dtype).tostype(target.stype).copyto(target)
             else:
