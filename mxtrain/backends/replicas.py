@@ -13,7 +13,6 @@ from mxtrain.backends.joining import Joiner
 from mxtrain.graph import batch_axis
 from mxtrain.graph.anatomy import Origin
 from mxtrain.graph.objective import Request
-from mxtrain.graph.shapes import Shape
 from mxtrain.model.model import Model
 from mxtrain.model.protocol import Batch, Observer, Outputs, Split, Sums, Task, Workers
 from mxtrain.optim.updater import Updater
@@ -143,10 +142,9 @@ class _Lane:
         array: mx.nd.NDArray,
         lane: Hashable = 0,
         lanes: int = 1,
-        shape: Shape | None = None,
         axis: int | None = 0,
     ) -> None:
         axis = self.axes.get(origin.source or origin.name, axis)
         if axis is None and origin.kind != "gradient":  # With no batch axis, it is taken for a mean over the rows.
             array = array * self.share
-        self.observer.add(origin, array, self.index, self.count, shape, axis)
+        self.observer.add(origin, array, self.index, self.count, axis)

@@ -91,7 +91,6 @@ class Objective:
     slots: list[Slot] = attrs.field(factory=list)
     checks: list[Check] = attrs.field(factory=list)
     probes: dict[str, str] = attrs.field(factory=dict)  # Fetched gradient -> the zero input that receives it
-    resized: mx.sym.Symbol | None = None  # Has the shapes of `symbol`'s tensors, if that fixes another batch size
     gradient_scale: float = 1.0  # What is left to apply to the gradients, for heads with no grad_scale
 
     def emit(self, kind: str, key: str | int, tensor: Tensor, blocked: bool = True) -> None:
@@ -171,8 +170,7 @@ def build(
     if request.mode != "predict":
         objective.graph.outputs += [Tensor(head) for head in found if all(t.node is not head for t in outputs.values())]
 
-    shapes, resized = fit_to_batch(objective.graph, known, request.rows, request.example)
-    objective.resized = objective.graph.symbol() if resized else None
+    shapes = fit_to_batch(objective.graph, known, request.rows, request.example)
     unknown = [tensor.node.name for tensor in objective.graph.tensors() if tensor not in shapes]
     if unknown:
         raise ShapeError(

@@ -80,12 +80,10 @@ class Place:
         return (*shape[: self.axis], repeats, rows, self.run, *shape[self.axis + 1 :])
 
 
-def fit_to_batch(
-    graph: Graph, given: Mapping[str, Shape], rows: int, example: Example | None
-) -> tuple[dict[Tensor, Shape], bool]:
-    """Change `graph` in place, if it fixes another batch size than `rows`. Returns its shapes, and whether it did."""
+def fit_to_batch(graph: Graph, given: Mapping[str, Shape], rows: int, example: Example | None) -> dict[Tensor, Shape]:
+    """Change `graph` in place, if it fixes another batch size than `rows`. Returns its shapes."""
     if example is None or rows == example.rows:
-        return tensor_shapes(graph, given), False
+        return tensor_shapes(graph, given)
     failure = None
     try:
         as_written = tensor_shapes(graph, given)
@@ -93,22 +91,22 @@ def fit_to_batch(
         as_written, failure = {}, error
     suspects = (node for node in graph.nodes() if _may_hide_batch_size(node, rows, example.rows))
     if not failure and (example.rows == 1 or not any(suspects)):
-        return as_written, False
+        return as_written
     try:
         walk = _Walk(graph, given, rows, example, as_written)
     except ShapeError:  # The number of rows is not what is wrong.
         if failure:
             raise failure from None
-        return as_written, False
+        return as_written
     if example.rows == 1:  # Any axis of length 1 might be the batch's.
         raise walk.refusal(str(failure))
     for node in graph.nodes():
         walk.visit(node)
     if not (failure or walk.changed):
-        return as_written, False
+        return as_written
     if walk.selecting:
         raise walk.refusal(f"Layer {walk.selecting.name!r} ({walk.selecting.op}) picks rows by their position.")
-    return tensor_shapes(graph, given), True
+    return tensor_shapes(graph, given)
 
 
 def row_places(graph: Graph, given: Mapping[str, Shape], rows: int, axes: Axes) -> dict[Tensor, Place]:

@@ -17,7 +17,6 @@ from mxtrain.graph.objective import OUT_GRAD, Mode, Outline, Request, Slot
 from mxtrain.graph.reduction import Reduction, Term, weights
 from mxtrain.graph.rows import Example
 from mxtrain.graph.scaling import Scaling
-from mxtrain.graph.shapes import Shape
 from mxtrain.optim.updater import Updater
 from mxtrain.params import Arrays
 from mxtrain.runtime.modes import Seed
@@ -102,10 +101,9 @@ class Observer(Protocol):
         array: mx.nd.NDArray,
         lane: Hashable = 0,
         lanes: int = 1,
-        shape: Shape | None = None,
         axis: int | None = 0,
     ) -> None:
-        """Take the leading `shape` of a tensor, whose memory may be reused after the call.
+        """Take a tensor, whose memory may be reused after the call.
 
         On several devices each of the `lanes` adds its part. Those are joined along `axis` or, with none, summed.
         """

@@ -110,10 +110,9 @@ class Sample:
         array: mx.nd.NDArray,
         lane: Hashable = 0,
         lanes: int = 1,
-        shape: Shape | None = None,
         axis: int | None = 0,
     ) -> None:
-        """Take the leading `shape` of a tensor. The lanes' parts are joined along `axis`, or without one added."""
+        """Take a tensor. The lanes' parts are joined along `axis`, or without one added."""
         if not self.wants(origin.name):
             return
         self._seen[origin.name, lane] += 1
@@ -123,19 +122,19 @@ class Sample:
         reading = self._readings.setdefault(key, _Reading(origin, self.shows(origin.name), axis=axis))
         with mx.autograd.pause():
             if lanes == 1:
-                self._reduce(reading, array, shape)
+                self._reduce(reading, array)
                 return
-            reading.parts.append(private_copy(array, shape))
+            reading.parts.append(private_copy(array))
             if len(reading.parts) == lanes:
                 self._reduce(reading, _joined(reading.parts, axis))
 
-    def _reduce(self, reading: _Reading, array: mx.nd.NDArray, shape: Shape | None = None) -> None:
+    def _reduce(self, reading: _Reading, array: mx.nd.NDArray) -> None:
         bins = self.settings.bins if reading.shown else 0
-        reading.parts, reading.shape = [], shape or array.shape
-        reading.stats = self.settings.meter.measure(array, reading.origin.op, bins, shape)
+        reading.parts, reading.shape = [], array.shape
+        reading.stats = self.settings.meter.measure(array, reading.origin.op, bins)
         if self.settings.stat_func and reading.shown and reading.origin.kind != "update" and not self._error:
             try:
-                reading.value = [self.settings.stat_func(private_copy(array, shape))]
+                reading.value = [self.settings.stat_func(private_copy(array))]
             except Exception as error:  # Kept for `toc`, so that the step is not left half done.
                 self._error = error
 

@@ -22,14 +22,13 @@ _RUN = 4096  # Values that are added up in float32. The rounding error grows wit
 _ONES = np.ones(_RUN, np.float32)
 
 
-def private_copy(array: mx.nd.NDArray, shape: Shape | None = None) -> mx.nd.NDArray:
-    """A dense copy in the plain memory layout, cut down to `shape`. The original keeps its layout."""
+def private_copy(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """A dense copy in the plain memory layout. The original keeps its layout."""
     if array.stype != "default":
         array = array.tostype("default")
     if np.dtype(array.dtype).names:  # bfloat16, which NumPy lacks
         array = mx.nd.amp_cast(array, dtype="float32")
-    copy = array.copyto(mx.nd.empty(array.shape, array.context, array.dtype))
-    return copy if shape in (None, array.shape) else mx.nd.slice(copy, (0,) * array.ndim, shape)
+    return array.copyto(mx.nd.empty(array.shape, array.context, array.dtype))
 
 
 @attrs.frozen
@@ -48,23 +47,23 @@ class Meter:
         self._buffer: mx.nd.NDArray | None = None
         self._windows: dict[Shape, tuple[mx.nd.NDArray, np.ndarray]] = {}
 
-    def measure(self, array: mx.nd.NDArray, op: str = "", bins: int = 0, shape: Shape | None = None) -> Stats | Pending:
-        """Measure the leading `shape` of the array that the operator `op` made. The array may change afterwards."""
-        whole, context = array.shape, array.context
-        if 0 in whole:
+    def measure(self, array: mx.nd.NDArray, op: str = "", bins: int = 0) -> Stats | Pending:
+        """Measure the array that the operator `op` made. The array may change afterwards."""
+        shape, context = array.shape, array.context
+        if 0 in shape:
             return Stats(0)
         if computed_by_torch(context):
-            return _on_card(array, op, bins, shape)
-        if reduces_on_device(context, math.prod(whole) <= _COPIED):
-            return _on_device(private_copy(array, shape), op, bins)
+            return _on_card(array, op, bins)
+        if reduces_on_device(context, math.prod(shape) <= _COPIED):
+            return _on_device(private_copy(array), op, bins)
         if isinstance(array, mx.nd.sparse.BaseSparseNDArray) or array.dtype != np.float32:
             values = private_copy(array).asnumpy()
-        elif context.device_type != "gpu" and (len(whole) <= 2 or whole[1] % 8):  # oneDNN's blocks are of 8 or 16.
-            values = host_view(array).view(np.float32).reshape(whole)
+        elif context.device_type != "gpu" and (len(shape) <= 2 or shape[1] % 8):  # oneDNN's blocks are of 8 or 16.
+            values = host_view(array).view(np.float32).reshape(shape)
         else:  # On a CPU, reading it in place would undo oneDNN's blocked layout, and slow the operators that follow.
-            window, values = self._window(whole)
+            window, values = self._window(shape)
             array.copyto(window).wait_to_read()
-        return _on_host(values[tuple(map(slice, shape))] if shape else values, op, bins)
+        return _on_host(values, op, bins)
 
     def _window(self, shape: Shape) -> tuple[mx.nd.NDArray, np.ndarray]:
         if shape not in self._windows:
@@ -82,14 +81,9 @@ def _unit_axis(shape: Shape) -> int:
 
 
 def _chunks(values: np.ndarray) -> Iterator[np.ndarray]:
-    """Contiguous pieces that fit the cache. A cropped array is copied a few rows at a time."""
-    parts = [values]
-    if not values.flags.c_contiguous:
-        rows = max(1, _CHUNK // values[0].size)
-        parts = [values[start : start + rows] for start in range(0, len(values), rows)]
-    for part in parts:
-        flat = part.ravel()
-        yield from (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+    """Flat pieces that fit the cache."""
+    flat = values.ravel()
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
 
 def _outside(values: np.ndarray, op: str, low: float = -math.inf, high: float = math.inf) -> int:
@@ -188,12 +182,12 @@ def _on_device(array: mx.nd.NDArray, op: str, bins: int) -> Pending:
     return Pending(array.size, op, nd.concat(*(number.astype("float64") for number in numbers), dim=0))
 
 
-def _on_card(array: mx.nd.NDArray, op: str, bins: int, shape: Shape | None) -> Pending:
+def _on_card(array: mx.nd.NDArray, op: str, bins: int) -> Pending:
     """PyTorch gives the same numbers with a third of the kernels, for a tensor whose sums fit into float64."""
     from mxtrain.backends.torch.statistics import moments
 
-    if bins or array.stype != "default" or array.dtype == np.float64 or shape not in (None, array.shape):
-        return _on_device(private_copy(array, shape), op, bins)
+    if bins or array.stype != "default" or array.dtype == np.float64:
+        return _on_device(private_copy(array), op, bins)
     unit_axis = _unit_axis(array.shape) if op == "relu" and array.ndim > 1 else None
     return Pending(array.size, op, moments(array, unit_axis, _LINEAR_RANGE.get(op)))
 

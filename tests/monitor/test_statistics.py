@@ -67,7 +67,7 @@ def test_large_integers_keep_their_digits(context):
 def test_blocked_layouts_sparse_arrays_views_and_bfloat16(context):
     image, kernel = mx.nd.random.normal(shape=(2, 16, 6, 6), ctx=context), mx.nd.ones((16, 16, 3, 3), context)
     blocked = mx.nd.Convolution(image, kernel, kernel=(3, 3), num_filter=16, no_bias=True)
-    assert_describes(stats_of(blocked, context, shape=(2, 11, 4, 4)), blocked.asnumpy()[:, :11])
+    assert_describes(stats_of(blocked, context), blocked.asnumpy())
     dense = mx.nd.array([[0, 0], [1, -2], [0, 4]], context)
     for array in dense.tostype("csr"), dense.tostype("row_sparse"):
         assert_describes(stats_of(array, context), dense.asnumpy())

@@ -14,7 +14,6 @@ from mxnet.executor import Executor
 from mxtrain.graph import traits
 from mxtrain.graph.anatomy import Anatomy, Entry, Origin
 from mxtrain.graph.nodes import Tensor
-from mxtrain.graph.shapes import Shape
 from mxtrain.runtime import taps
 
 if TYPE_CHECKING:
@@ -28,12 +27,11 @@ class Naming:
     shown: Anatomy  # The user's graph
     running: Anatomy  # The graph that the executor runs
     gradients: Mapping[Entry, list[str]]
-    shapes: Mapping[str, Shape]  # In the user's graph, for tensors that may be padded
 
     @classmethod
-    def of(cls, executor: Executor, shown: Anatomy | None = None, shapes: Mapping[str, Shape] | None = None) -> Naming:
+    def of(cls, executor: Executor, shown: Anatomy | None = None) -> Naming:
         running = Anatomy(executor.get_optimized_symbol())
-        return cls(shown or running, running, running.gradient_entries(executor.debug_str()), shapes or {})
+        return cls(shown or running, running, running.gradient_entries(executor.debug_str()))
 
 
 class Listener:
@@ -84,7 +82,7 @@ class Listener:
         self.tap.show_inputs(None)
 
     def add(self, origin: Origin, array: mx.nd.NDArray) -> None:
-        self.observer.add(origin, array, self.lane, self.lanes, self.naming.shapes.get(origin.source or origin.name))
+        self.observer.add(origin, array, self.lane, self.lanes)
 
     def _receive(self, name: str, array: mx.nd.NDArray) -> None:
         shown = self.naming.shown

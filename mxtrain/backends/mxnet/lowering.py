@@ -40,7 +40,7 @@ def lower(graph: Graph, setting: Setting, can_fuse: bool) -> Lowered:
     return Lowered(padded_states, fused, _precompute_weights(graph, weights) if weights else {})
 
 
-def _precompute_weights(graph: Graph, params: Arrays) -> Arrays:
+def _precompute_weights(graph: Graph, params: Mapping[str, mx.nd.NDArray]) -> Arrays:
     """Replace the layers' computed weights, padded ones for example, with variables, and return their values.
 
     A fused convolution is set up anew whenever its weight has been written, which would be in every pass.
@@ -50,7 +50,7 @@ def _precompute_weights(graph: Graph, params: Arrays) -> Arrays:
     tensors = [tensor for tensor in computed if params.keys() >= set(variable_names([tensor]))]
     if not tensors:
         return {}
-    values = executor_on(Graph(tensors).symbol(), mx.cpu(), params, {}).forward()
+    values = executor_on(Graph(tensors).symbol(), mx.cpu(), dict(params), {}).forward()
     variables = {
         tensor: variable(f"{PREFIX}constant{index}", __shape__=value.shape)
         for index, (tensor, value) in enumerate(zip(tensors, values, strict=True))

@@ -29,7 +29,6 @@ from mxtrain.graph.shapes import (
     as_keywords,
     check_dtypes,
     check_sizes,
-    named_shapes,
     tensor_dtypes,
     tensor_shapes,
 )
@@ -100,21 +99,21 @@ class Plan:
         model, context, params = device.model, device.context, device.params
         self.objective = model.objective(request, device.frozen)
         graph, probes = self.objective.graph, self.objective.probes
-        self._known = model.shapes | dict(request.shapes)
+        known = model.shapes | dict(request.shapes)
         self._training, on_cpu = request.mode == "train", context.device_type == "cpu"
         check_dtypes(tensor_dtypes(graph, model.dtypes), context)
         sparse = has_sparse(graph)
 
         differentiated = [*device.grads, *probes.values()] if self._training else []
         setting = Setting(
-            self._known, model.dtypes, params, differentiated, self._training, on_cpu, device.optimize, request.watched
+            known, model.dtypes, params, differentiated, self._training, on_cpu, device.optimize, request.watched
         )
         self._on_device = reduces_on_device(context)
         if self._on_device:
             prepare_for_gpu(graph, setting)
         gammas = fixed_gammas(graph) if self._training else []
         lowered = lower(graph, setting, can_fuse=context == mx.cpu(0) and not sparse)  # MXNet fuses nowhere else.
-        shapes, dtypes = tensor_shapes(graph, self._known), tensor_dtypes(graph, model.dtypes)
+        shapes, dtypes = tensor_shapes(graph, known), tensor_dtypes(graph, model.dtypes)
         check_sizes(shapes)
         nodes, symbol = graph.nodes(), graph.symbol()
         variables = {node.name: Tensor(node) for node in nodes if node.is_variable}
@@ -186,9 +185,7 @@ class Plan:
 
     @functools.cached_property
     def _naming(self) -> Naming:
-        symbol, resized = self.objective.symbol, self.objective.resized
-        shapes = named_shapes(symbol if resized is None else resized, self._known)
-        return Naming.of(self.executor, Anatomy(symbol), shapes)
+        return Naming.of(self.executor, Anatomy(self.objective.symbol))
 
     def listener(self, observer: Observer) -> Listener:
         """Show the inputs, and return a Listener that shows the coming pass."""

@@ -30,9 +30,9 @@ def speed_up(graph: Graph, setting: Setting, weights: Mapping[str, NDArray] | No
     if not width:  # The other rewrites lead to oneDNN's kernels.
         apply([] if setting.watched else [pooling.POOL_FIRST], graph, setting)
         return {}
-    if setting.watched:  # These two keep every tensor of the user's graph, under its name.
+    if setting.watched:  # This one keeps every tensor of the user's graph, under its name.
         apply([channels.STACK_ROWS], graph, setting)
-        return channels.pad_channels(Facts(graph, setting), width)
+        return {}
 
     apply([channels.STACK_ROWS, activations.JOIN_BOUNDS], graph, setting)
     padded_states = channels.pad_channels(Facts(graph, setting), width)

@@ -44,8 +44,10 @@ def _as_convolution(product: Node, facts: Facts) -> Tensor:
     # Even with its axes in order, `transpose` is the quickest of the copies that keep oneDNN's layouts from a Reshape.
     images = op("Reshape", right, shape=(1, count, *facts.shapes[right][-2:]))
     images = op("transpose", images, axes=(0, 1, 3, 2) if product.option("transpose_b") else (0, 1, 2, 3))
-    options = {"kernel": (terms, 1), "num_filter": count * rows, "num_group": count, "no_bias": True}
-    return op("Reshape", op("Convolution", images, filters, **options), shape=facts.shapes[Tensor(product)])
+    convolved = op(
+        "Convolution", images, filters, kernel=(terms, 1), num_filter=count * rows, num_group=count, no_bias=True
+    )
+    return op("Reshape", convolved, shape=facts.shapes[Tensor(product)])
 
 
 AS_CONVOLUTION = Rule({"batch_dot"}, _has_many_small_matrices, _as_convolution)
