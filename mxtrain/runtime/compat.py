@@ -112,6 +112,12 @@ def repair_attributes(base: ModuleType) -> None:
     vars(base).update(c_str=lambda text: one(plain(text)), c_str_array=lambda texts: many(list(map(plain, texts))))
 
 
+def repair_scipy_name(module: ModuleType) -> None:
+    """Every `mx.nd.array` looks up `scipy.sparse.csr.csr_matrix`. SciPy warns of that path, and 2.0 removes it."""
+    if sparse := module.spsp:
+        vars(module)["spsp"] = _overlay(sparse, csr=sparse)
+
+
 def repair_recordio(recordio: ModuleType) -> None:
     """Hand `pack` and `pack_img` arrays that still have `tostring`."""
     if hasattr(np.ndarray, "tostring"):

@@ -36,7 +36,8 @@ OUTDATED = frozenset(
 )
 #: `mxtrain run --cpu` sets this variable.
 CPU_ONLY = "MXTRAIN_CPU_ONLY"
-_WRAPPED = OUTDATED | {"mxnet.base", "mxnet.context", "mxnet.io.io", "mxnet.recordio"}
+_USING_SCIPY = {"mxnet.ndarray.sparse", "mxnet.ndarray.utils"}
+_WRAPPED = OUTDATED | _USING_SCIPY | {"mxnet.base", "mxnet.context", "mxnet.io.io", "mxnet.recordio"}
 _DEFAULTS = {
     "MXNET_SUBGRAPH_VERBOSE": "0",  # Otherwise every bind logs a line.
     "MXNET_MKLDNN_CACHE_NUM": "256",  # Otherwise each operator keeps a kernel for every shape that it has ever seen.
@@ -77,6 +78,8 @@ class _Loader(SourceFileLoader):
             process.guard(module)
         elif self.name == "gluoncv.check":
             compat.hide_pytorch_from_gluoncv(module)
+        elif self.name in _USING_SCIPY:
+            compat.repair_scipy_name(module)
         elif self.name == "mxnet.recordio":
             compat.repair_recordio(module)
         elif self.name == "mxnet.io.io":

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import mxnet as mx
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -220,3 +221,13 @@ def test_recordio_packs_what_an_image_encoder_returns(monkeypatch):
     monkeypatch.setattr(mx.recordio, "np", np)
     compat.repair_recordio(mx.recordio)
     assert mx.recordio.unpack(mx.recordio.pack_img((0, 1, 2, 0), None, 3, ".png"))[1] == b"image"
+
+
+@pytest.mark.smoke
+@pytest.mark.filterwarnings("error")
+def test_arrays_are_made_without_scipys_deprecated_names():
+    values = np.eye(3, dtype="float32")
+    for source in values, scipy.sparse.csr_matrix(values):
+        np.testing.assert_array_equal(mx.nd.array(source).asnumpy(), values)
+    coordinates = mx.nd.sparse.csr_matrix(([1, 1, 1], ([0, 1, 2], [0, 1, 2])), shape=(3, 3))
+    np.testing.assert_array_equal(coordinates.asscipy().toarray(), values)
