@@ -65,8 +65,9 @@ def test_padding_is_carried_to_the_last_pooling(width, expected):
         (convnet((2, 3)), (2, 1, 14, 14), "float32"),
         (convnet((20, 50)), (2, 1, 14, 14), "float64"),
         (conv(S.var("data"), 12, num_group=2), (2, 6, 8, 8), "float32"),
+        (conv(conv(S.var("data"), 12), 16), (2, 20, 8, 8), "float32"),
     ],
-    ids=["aligned", "too wasteful", "float64", "groups"],
+    ids=["aligned", "too wasteful", "float64", "groups", "a copy of the image for little work"],
 )
 def test_what_would_not_gain_is_left_alone(net, shape, dtype):
     assert len(padded(net, shape, dtype=dtype).nodes()) == len(Graph.parse(net).nodes())

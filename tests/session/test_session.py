@@ -344,10 +344,10 @@ def test_a_tiny_step_gives_the_threads_back_even_if_it_fails():
         mx.nd.waitall()
         return 0
 
-    trained = session(context="cpu")
-    trained.step(batch(), metrics=mx.metric.CustomMetric(count_threads))
+    trained, data = session(shape=(4, 5000), context="cpu"), batch(shape=(5000,))
+    trained.step(data, metrics=mx.metric.CustomMetric(count_threads))
     with pytest.raises(mt.ShapeError):
-        trained.step(batch(), metrics=mt.MSE())
+        trained.step(data, metrics=mt.MSE())
     mx.nd.waitall()
     count_threads()
     assert counts == [1, threads.default_threads()]

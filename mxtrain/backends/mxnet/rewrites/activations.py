@@ -41,7 +41,10 @@ def _is_large_image(tensor: Tensor, facts: Facts) -> bool:
 def _is_prelu(node: Node, facts: Facts) -> bool:
     if node.option("act_type") != "prelu" or not _is_large_image(node.inputs[0], facts):
         return False
-    return facts.shapes[node.inputs[1]] in ((1,), facts.shapes[node.inputs[0]][1:2])
+    channels = facts.shapes[node.inputs[0]][1]
+    if channels % 8 and not facts.setting.training:  # The image has no blocks to keep, and the forward kernel is fair.
+        return False
+    return facts.shapes[node.inputs[1]] in ((1,), (channels,))
 
 
 def _prelu(node: Node, facts: Facts) -> Tensor:

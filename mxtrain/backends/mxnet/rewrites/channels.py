@@ -17,6 +17,8 @@ from mxtrain.runtime.cpu import vector_width
 _MAX_GROWTH = 2.1
 # The same, where the unpadded kernel is a fair one: GEMM for filters that are 1x1 or many, or half the vector width.
 _MAX_FAIR_GROWTH = 1.5
+# For each value of an image that is copied in order to pad it, a convolution must make this many products.
+_MIN_PRODUCTS = 100
 # The weight of a padded channel, relative to that of the channel that it copies. Rounding drops what it adds.
 _NEGLIGIBLE = 2.0**-32
 
@@ -83,30 +85,56 @@ def _growth(convolution: Node, facts: Facts, width: int) -> float:
     return growth * _rounded(channels, width) / channels
 
 
+def _outweighs_a_copy(convolution: Node, facts: Facts) -> bool:
+    """Whether a convolution gains more than it costs to pad its input."""
+    if _channels(convolution, facts) % 8 == 0:  # It has a kernel with blocks of 8.
+        return False
+    image, weight, output = (facts.shapes[tensor] for tensor in (*convolution.inputs[:2], Tensor(convolution)))
+    products = math.prod(output) * math.prod(weight[1:]) / math.prod(image)
+    return _is_depthwise(convolution, facts) or products >= _MIN_PRODUCTS
+
+
 def _gains(convolution: Node, facts: Facts, width: int) -> bool:
     """Whether padding pays for this convolution's own sake."""
     if not is_heavy(convolution, facts):
         return False
     channels, growth = _channels(convolution, facts), _growth(convolution, facts, width)
     if _is_depthwise(convolution, facts):
-        return 1 < growth <= _MAX_GROWTH
+        return growth > 1
     if channels <= 3 or not is_heavy(convolution, facts, times=4) or not reuses_weights(convolution, facts):
         return False
     filters = convolution.option("num_filter")
     is_fair = max(convolution.option("kernel")) == 1 or filters >= 6 * channels or channels % 8 == filters % 8 == 0
-    return convolution.option("num_group") == 1 and 1 < growth <= (_MAX_FAIR_GROWTH if is_fair else _MAX_GROWTH)
+    return 1 < growth <= (_MAX_FAIR_GROWTH if is_fair else _MAX_GROWTH)
 
 
 def _treats_channels_apart(node: Node) -> bool:
     return node.op in ("BatchNorm", "Pooling", "LeakyReLU", "elemwise_add", "add_n", "clip") or is_monotone(node)
 
 
+def _paddable(facts: Facts, width: int) -> set[Node]:
+    """The layers that can be padded with no copy of an image, or with one that pays."""
+    found: set[Node] = set()
+    for node in facts.operators:
+        follows = bool(node.inputs) and node.inputs[0].node in found
+        if node.op != "Convolution":
+            if follows and _treats_channels_apart(node):
+                found.add(node)
+        elif is_heavy(node, facts, times=0) and _growth(node, facts, width) <= _MAX_GROWTH:
+            channels = _channels(node, facts)
+            has_input = follows or channels <= 3 or channels % width == 0 or _outweighs_a_copy(node, facts)
+            if has_input and (node.option("num_group") == 1 or _is_depthwise(node, facts)):
+                found.add(node)
+    return found
+
+
 def _worth_padding(facts: Facts, width: int) -> set[Node]:
     """The convolutions that gain, and those that can hand them an input that is padded already."""
+    paddable = _paddable(facts, width)
     chosen: set[Node] = set()
     wanted: set[Node] = set()
     for node in reversed(facts.operators):
-        if node.op == "Convolution" and (_gains(node, facts, width) or (node in wanted and is_heavy(node, facts, 0))):
+        if node.op == "Convolution" and node in paddable and (node in wanted or _gains(node, facts, width)):
             chosen.add(node)
             if _channels(node, facts) % width:
                 wanted.add(node.inputs[0].node)

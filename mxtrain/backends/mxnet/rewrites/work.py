@@ -18,6 +18,8 @@ MIN_WORK = 1_000_000
 MIN_POSITIONS = 400
 # Below this many multiplications, handing work to a second thread costs more than it saves.
 TINY_WORK = 30_000_000
+# MXNet keeps tensors of fewer values on one thread by itself.
+MIN_SHARED = 32_768
 
 # oneDNN sizes these kernels for the thread count at their first use, so that count must not change. Custom is Python.
 _THREADED = frozenset({"Convolution", "Deconvolution", "Pooling", "BatchNorm", "LRN", "RNN", "Custom"})
@@ -51,7 +53,9 @@ def gains_from_groups(count: int, rows: int, terms: int, columns: int) -> bool:
 
 
 def is_tiny(graph: Graph, shapes: Mapping[Tensor, Shape]) -> bool:
-    """Whether a pass is too small to gain from a second thread, and safe to run on one."""
+    """Whether a pass would wake a second thread and lose by it, and is safe to run on one."""
+    if max(map(math.prod, shapes.values())) < MIN_SHARED:
+        return False
     work = 10 * sum(map(math.prod, shapes.values()))
     for node in graph.nodes():
         if node.op in _THREADED or node.subgraphs:
