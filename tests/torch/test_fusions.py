@@ -141,6 +141,16 @@ def test_batch_norm_keeps_the_biased_variance():
     assert_allclose(variance, 0.7 + 0.3 * image.var((0, 2, 3)), 1e-6)
 
 
+@pytest.mark.parametrize("bounds", [(0, 6), (-0.1, 0), (-3.3, 0.7)])
+def test_clip_passes_the_gradient_on_its_bounds_and_none_just_outside(bounds):
+    low, high = np.float32(bounds)
+    outside = np.nextafter([low, high], np.float32([-9, 9])) + np.float32([-1e-30, 1e-30])
+    x = np.float32([low, high, (low + high) / 2, *outside, -np.inf, np.inf])
+    _, (output, gradient, _) = run(sym.clip(sym.var("x"), *bounds), True, {"x": x})
+    np.testing.assert_array_equal(output, x.clip(low, high))
+    assert_allclose(gradient, np.cos(output) * [1, 1, 1, 0, 0, 0, 0], 1e-6)
+
+
 def test_an_option_named_like_a_setting_of_the_pass_keeps_its_value(gpu):
     scores, offsets, anchors = [[[0.1], [0.9]]], [[1, 1, 1, 1]], [[[0.2, 0.2, 0.6, 0.6]]]
     net = mx.sym.contrib.MultiBoxDetection(*map(mx.sym.var, "abc"), variances=(0.5, 0.25, 0.1, 0.1))

@@ -172,6 +172,26 @@ def tensor_of(array: NDArray) -> Tensor:
     return host_tensor(array)
 
 
+class Views:
+    """`tensor_of` for arrays of one context that come again in every step. It keeps them alive.
+
+    On a CPU it waits for the engine once for all of them, and makes each tensor only once.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, Tensor] = {}  # By the id of the array, which the tensor holds on to
+
+    def __call__(self, arrays: Sequence[NDArray]) -> list[Tensor]:
+        if not arrays or gpus.find(arrays[0]) or arrays[0].context.device_type == "gpu":
+            return [tensor_of(array) for array in arrays]
+        mx.nd.waitall()
+        for array in arrays:
+            known = self._tensors.get(id(array))
+            if known is None or known.data_ptr() != private.address(array):
+                self._tensors[id(array)] = host_tensor(array)
+        return [self._tensors[id(array)] for array in arrays]
+
+
 def as_ndarray(tensor: Tensor, card: int | None) -> NDArray:
     """On a card, the NDArray shares the tensor's memory if that is contiguous. On the CPU it is a copy."""
     return to_host(tensor) if card is None else Array(tensor.data.contiguous(), card).ndarray()

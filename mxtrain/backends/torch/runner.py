@@ -13,7 +13,7 @@ from torch import Tensor
 from mxtrain.backends.device import DeviceRunner, sparse_gradients
 from mxtrain.backends.torch import generators, precision, updates
 from mxtrain.backends.torch import workers as distributed
-from mxtrain.backends.torch.arrays import TABLE, device_of, tensor_of, wait_for
+from mxtrain.backends.torch.arrays import TABLE, Views, device_of, wait_for
 from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.compiling import CompiledPass
 from mxtrain.backends.torch.context import tape
@@ -44,6 +44,7 @@ class TorchRunner(DeviceRunner):
         self._follow_trainable(())
 
     def _follow_trainable(self, frozen: Collection[str]) -> None:
+        self._views = Views()
         self._plan = functools.lru_cache(_CACHE_SIZE)(functools.partial(self._build, frozen))
 
     def _build(self, frozen: Collection[str], request: Request, checked: bool) -> tuple[TorchPlan, CompiledPass | None]:
@@ -59,14 +60,14 @@ class TorchRunner(DeviceRunner):
         if plan.training:
             self._statistics.take()
         if plan.fixed_gammas:  # MXNet's BatchNorm sets them to 1 in training.
-            gammas = _tensors(self.params, plan.fixed_gammas)
+            gammas = self._tensors(self.params, plan.fixed_gammas)
             torch._foreach_zero_(gammas)
             torch._foreach_add_(gammas, 1)
-        params, fed = _tensors(self.params, plan.params), plan.feed(batch)
+        params, fed = self._tensors(self.params, plan.params), plan.feed(batch)
         if self.context.device_type != "gpu" and not plan.calls_mxnet:
             release_threads(self._order_token)
         with precision.for_pass(self._precision), self._random_numbers(plan, batch, task):
-            if compiled and compiled.is_possible(params, fed, _tensors(self.grads, plan.trained)):
+            if compiled and compiled.is_possible(params, fed, self._tensors(self.grads, plan.trained)):
                 downloads = self._run_compiled(plan, compiled, params, fed)
             else:
                 downloads = self._run(plan, [*params, *fed], task)
@@ -88,10 +89,10 @@ class TorchRunner(DeviceRunner):
         downloads = [Download(slots, faults, self._card, tensors)]  # It arrives during the backward pass.
         if leaves:
             found = plan.backward(results, leaves)
-            arrays = [self.grads[name] for name in plan.trained]
-            tape.deliver((_target(array), tape.WRITE, gradient) for array, gradient in zip(arrays, found))
+            targets = self._targets(plan.trained)
+            tape.deliver((target, tape.WRITE, gradient) for target, gradient in zip(targets, found))
             if plan.probes:
-                pairs = list(zip(found, leaves, strict=True))[len(arrays) :]
+                pairs = list(zip(found, leaves, strict=True))[len(targets) :]
                 probed = [leaf.detach() if gradient is None else gradient for gradient, leaf in pairs]  # A probe is 0.
                 slots = {("gradient", name): tensor for name, tensor in zip(plan.probes, probed, strict=True)}
                 downloads.append(Download(slots, [], self._card, probed))
@@ -100,7 +101,7 @@ class TorchRunner(DeviceRunner):
     def _run_compiled(
         self, plan: TorchPlan, compiled: CompiledPass, params: list[Tensor], fed: list[Tensor]
     ) -> list[Download]:
-        results, faults = compiled(params, fed, _tensors(self.grads, plan.trained))
+        results, faults = compiled(params, fed, self._tensors(self.grads, plan.trained))
         names = [*plan.objective.slots, *(("gradient", name) for name in plan.probes)]
         return [Download(dict(zip(names, results, strict=True)), faults, self._card, results)]
 
@@ -113,6 +114,17 @@ class TorchRunner(DeviceRunner):
             task.seed.apply()
         return generators.starting_from(self._device, task.seed.value + (batch.first_row or 0))
 
+    def _tensors(self, arrays: Arrays, names: Iterable[str]) -> list[Tensor]:
+        return self._views([arrays[name] for name in names])
+
+    def _targets(self, names: Sequence[str]) -> list[tape.Target]:
+        """Where `tape.deliver` writes the gradients."""
+        dense = [name for name in names if type(self.grads[name]) is mx.nd.NDArray]
+        tensors = dict(zip(dense, self._tensors(self.grads, dense), strict=True))
+        sparse = {name: self.grads[name] for name in names if name not in tensors}
+        targets = tensors | {name: TABLE.get(grad.handle.value) or grad for name, grad in sparse.items()}
+        return [targets[name] for name in names]
+
     def _finish(self) -> None:
         if self._shares_card:
             wait_for(self._device)
@@ -124,7 +136,7 @@ class TorchRunner(DeviceRunner):
         if self._has_sparse(self.grads):
             super().add_gradients(sums, names, factor)
         elif names:
-            grads = [at_least_float32(grad) for grad in _tensors(self.grads, names)]
+            grads = [at_least_float32(grad) for grad in self._tensors(self.grads, names)]
             sums.update({name: torch.zeros_like(grad) for name, grad in zip(names, grads) if name not in sums})
             torch._foreach_add_([sums[name] for name in names], grads, alpha=factor)
             self._finish()
@@ -133,12 +145,12 @@ class TorchRunner(DeviceRunner):
         if self._has_sparse(self.grads):
             super().set_gradients(sums, names, divisor, workers)
             return
-        grads = _tensors(self.grads, names)
+        grads = self._tensors(self.grads, names)
         zeros = {name: torch.zeros_like(grad) for name, grad in zip(names, grads, strict=True) if name not in sums}
         totals = [at_least_float32(zeros[name]) if name in zeros else sums[name] for name in names]
         torch._foreach_div_(totals, divisor)
         if workers:
-            statistics = _tensors(self.params, self.model.auxiliary)
+            statistics = self._tensors(self.params, self.model.auxiliary)
             totals = distributed.sum_tensors([*totals, *(state * workers.share for state in statistics)])
             grads += statistics
         torch._foreach_copy_(grads, totals)
@@ -149,12 +161,3 @@ class TorchRunner(DeviceRunner):
             self._finish()
         else:
             super().update(updater, names)
-
-
-def _tensors(arrays: Arrays, names: Iterable[str]) -> list[Tensor]:
-    return [tensor_of(arrays[name]) for name in names]
-
-
-def _target(array: mx.nd.NDArray) -> tape.Target:
-    """Where `tape.deliver` writes a gradient."""
-    return TABLE.get(array.handle.value) or (tensor_of(array) if type(array) is mx.nd.NDArray else array)

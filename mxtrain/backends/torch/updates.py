@@ -12,7 +12,7 @@ from mxnet.ndarray.sparse import BaseSparseNDArray
 from torch import Tensor
 
 from mxtrain.backends.torch import update_kernels as kernels
-from mxtrain.backends.torch.arrays import tensor_of
+from mxtrain.backends.torch.arrays import Views
 from mxtrain.backends.torch.operators.dtypes import at_least_float32
 from mxtrain.optim.optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
 from mxtrain.optim.steppers import ParameterStep
@@ -21,8 +21,8 @@ from mxtrain.optim.updater import Updater
 Arrays = Mapping[str, NDArray]
 Tensors = Sequence[Tensor]
 
-# For each Updater: its `slots_version`, and each weight's slots
-_known: weakref.WeakKeyDictionary[Updater, tuple[int, dict[str, Arrays]]] = weakref.WeakKeyDictionary()
+# For each Updater: its `slots_version`, each weight's slots, and the tensors of its arrays
+_known: weakref.WeakKeyDictionary[Updater, tuple[int, dict[str, Arrays], Views]] = weakref.WeakKeyDictionary()
 
 
 def _apply(
@@ -63,14 +63,14 @@ def _within_norm(grads: Tensors, limit: float) -> Tensors:
     return torch._foreach_mul(grads, torch.where(norm > limit, limit / norm, 1.0))
 
 
-def _slots(updater: Updater, weights: Arrays, names: Arrays) -> Mapping[str, Arrays]:
-    version, slots = _known.get(updater, (-1, {}))
+def _slots(updater: Updater, weights: Arrays, names: Arrays) -> tuple[Mapping[str, Arrays], Views]:
+    version, slots, views = _known.get(updater, (-1, {}, Views()))
     if version != updater.slots_version:
-        slots = {}
+        slots, views = {}, Views()
     for name in names.keys() - slots.keys():
         slots[name] = updater.slots(name, weights[name])
-    _known[updater] = updater.slots_version, slots
-    return slots
+    _known[updater] = updater.slots_version, slots, views
+    return slots, views
 
 
 def update(updater: Updater, weights: Arrays, grads: Arrays, batch_size: int = 1) -> bool:
@@ -82,17 +82,17 @@ def update(updater: Updater, weights: Arrays, grads: Arrays, batch_size: int = 1
         isinstance(grad, BaseSparseNDArray) or isinstance(weights[n], BaseSparseNDArray) for n, grad in grads.items()
     ):
         return False
-    slots, steps = _slots(updater, weights, grads), updater.advance(grads, batch_size)
-    gradients: Tensors = [tensor_of(grad) for grad in grads.values()]
+    slots, views = _slots(updater, weights, grads)
+    steps = updater.advance(grads, batch_size)
+    gradients: Tensors = views(list(grads.values()))
     if optimizer.clip_global_norm is not None:
         gradients = _within_norm(gradients, optimizer.clip_global_norm / steps[0].rescale)
     alike: dict[tuple[object, ...], list[tuple[ParameterStep, Tensor, Tensor]]] = {}
-    for step, gradient in zip(steps, gradients, strict=True):
-        weight = tensor_of(weights[step.name])
+    for step, weight, gradient in zip(steps, views([weights[name] for name in grads]), gradients, strict=True):
         alike.setdefault((step.count, step.lr, step.wd, weight.dtype), []).append((step, weight, gradient))
     for group in alike.values():
         members, own, gradients = map(list, zip(*group, strict=True))
         first = members[0]
-        state = {key: [tensor_of(slots[step.name][key]) for step in members] for key in slots[first.name]}
+        state = {key: views([slots[step.name][key] for step in members]) for key in slots[first.name]}
         (_apply_to_masters if "master" in state else _apply)(optimizer, own, gradients, state, first)
     return True

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from mxtrain.backends.torch.fusions.matching import Fused, Readers
+from mxtrain.backends.torch.operators.elementwise import clip
 from mxtrain.backends.torch.operators.layers import convolution
 from mxtrain.backends.torch.operators.normalization import batch_norm
 from mxtrain.graph import windows
 from mxtrain.graph.nodes import Node
+
+_LARGE = 1e38  # Within float32's range
 
 
 def _prefers_channels_last(data: torch.Tensor) -> bool:
@@ -72,7 +77,34 @@ def batch_norm_of_pass(
     return torch.batch_norm(data, scale, beta, mean, variance, True, 1 - momentum, eps, torch.backends.cudnn.enabled)
 
 
+def _just_above(bound: float) -> float:
+    """The next float32, but no denormal one, which a processor may take for 0."""
+    return float(np.nextafter(np.float32(bound), np.float32(np.inf)) if bound else np.finfo(np.float32).tiny)
+
+
+class _Clip(torch.autograd.Function):
+    """One kernel each way. `hardtanh` passes no gradient on a bound, so its bounds lie one float32 further out."""
+
+    @staticmethod
+    def forward(ctx: Any, data: torch.Tensor, a_min: float, a_max: float) -> torch.Tensor:
+        ctx.save_for_backward(data)
+        ctx.bounds = -_just_above(-a_min), _just_above(a_max)
+        return torch.clamp(data, a_min, a_max)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return torch.ops.aten.hardtanh_backward(grad, *ctx.saved_tensors, *ctx.bounds), None, None
+
+
+def _clip(data: torch.Tensor, *, a_min: float, a_max: float) -> torch.Tensor:
+    if data.requires_grad and data.dtype == torch.float32 and -_LARGE < a_min < a_max < _LARGE:
+        return _Clip.apply(data, a_min, a_max)
+    return clip(data, a_min=a_min, a_max=a_max)
+
+
 def match(node: Node, readers: Readers) -> Fused | None:
+    if node.op == "clip":
+        return Fused([node], node.inputs, _clip)
     if node.op == "Convolution" and windows.channel_axis(node) == 1:
         return Fused([node], node.inputs, _convolution)
     if node.op != "BatchNorm" or node.option("use_global_stats") or node.option("output_mean_var"):
