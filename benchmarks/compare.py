@@ -50,6 +50,7 @@ CONTESTANTS = {
     "compile": Contestant("`torch.compile`", "torch", {"channels_last": True, "compiled": True}, MODERN, "torch"),
     "onnxruntime": Contestant("onnxruntime", "onnxruntime", cases=PREDICTING, needs="onnxruntime"),
     "backend": Contestant('mxtrain, `backend="torch"`', "mxtrain", {"backend": "torch"}, [*MODERN, "lstm"], "torch"),
+    "compiled-session": Contestant("mxtrain, `compile=True`", "mxtrain", {"compile": True}, [], "torch"),
     "untraced": Contestant("mxtrain, `trace=False`", "mxtrain", {"trace": False}, UNTRACED),
     "trainer": Contestant("Gluon, not hybridized", "gluon", {"hybridize": False}, UNTRACED),
 }
@@ -64,6 +65,7 @@ SPEEDUPS = {
 }
 VARIANTS = {
     '`backend="torch"` over the default': ("ms", ["backend"], "mxtrain"),
+    "`compile=True` over `torch.compile`": ("ms", ["compiled-session"], "compile"),
     "`trace=False` over a `Trainer` loop": ("ms", ["untraced"], "trainer"),
     "Time over the other checkout's": ("ms", ["mxtrain"], "checkout"),
     "Peak memory over the other checkout's": ("mib", ["mxtrain"], "checkout"),
