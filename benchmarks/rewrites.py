@@ -98,19 +98,19 @@ def without(name):
     )
 
 
-def timed_step(net, shape, options):
+def timed_step(clock, net, shape, options):
     session = mt.Session(traced(*net), {"data": shape}, optimizer=mt.Adam(), **options or {})
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal(shape, np.float32), rng.integers(10, size=shape[0])
 
     def step():
-        start = time.process_time()
+        start = clock()
         if options is None:
             session.predict(x)
         else:
             session.step((x, y))
         mx.nd.waitall()
-        return time.process_time() - start
+        return clock() - start
 
     step()  # The first step binds the graph.
     return step
@@ -119,10 +119,13 @@ def timed_step(net, shape, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rewrites", nargs="+", choices=TRIALS, default=list(TRIALS))
-    for name in parser.parse_args().rewrites:
-        fast = timed_step(*TRIALS[name])
+    parser.add_argument("--wall", action="store_true", help="wall time, for a rewrite that puts more threads to work")
+    args = parser.parse_args()
+    clock = time.perf_counter if args.wall else time.process_time
+    for name in args.rewrites:
+        fast = timed_step(clock, *TRIALS[name])
         with without(name):
-            slow = timed_step(*TRIALS[name])
+            slow = timed_step(clock, *TRIALS[name])
         print(f"{name}: {statistics.median(slow() / fast() for _ in range(15)):.2f}", flush=True)
 
 
