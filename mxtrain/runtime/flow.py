@@ -103,7 +103,7 @@ def _steps(code: CodeType, offsets: Collection[int]) -> list[tuple[str, object]]
     steps, picked = [], False
     for instruction in dis.get_instructions(code) if offsets else ():
         name, argument = instruction.opname, instruction.argval
-        if instruction.offset in offsets and "JUMP" not in name and name not in ("NOP", "EXTENDED_ARG"):
+        if instruction.offset in offsets and "JUMP" not in name and name not in ("NOP", "NOT_TAKEN", "EXTENDED_ARG"):
             stores_it = picked and name.startswith("STORE_")
             picked = name.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")) and argument in _NAMESPACES
             if not (picked or stores_it):
