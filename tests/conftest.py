@@ -26,6 +26,7 @@ SMOKE = (
     *("runtime/test_repairs.py", "commands/test_run.py", "data/test_dataset.py", "data/test_other_arrays.py"),
     *("metrics/", "optim/test_updater.py", "backends/test_contract.py", "storage/test_files.py"),
     *("storage/test_numpy_mode.py", "monitor/test_executors.py", "test_cli.py", "test_docs.py"),
+    "session/test_guards.py",  # The guards read bytecode.
 )
 
 

@@ -20,7 +20,7 @@ def test_every_name_in_the_traits_is_an_operators_own():
 
 
 def test_every_trait_has_an_operator():
-    assert [name for name, value in vars(traits).items() if isinstance(value, set) and not value] == []
+    assert [name for name, value in vars(traits).items() if name.isupper() and value == set()] == []
 
 
 def test_the_samplers_are_the_operators_that_are_named_so():
