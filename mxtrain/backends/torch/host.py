@@ -109,7 +109,7 @@ def run_recorded(
 ) -> tuple[list[NDArray], Backward]:
     """Call a function on MXNet's own tape. Returns its results, and their backward pass for tensors on any device."""
     variables = [array for array, is_needed in zip(arrays, needed, strict=True) if is_needed]
-    with mx.autograd.pause():
+    with mx.cpu(), mx.autograd.pause():  # MXNet makes a sparse gradient on the default context.
         for array in variables:
             # With a dense gradient, MXNet's product would make a CSR matrix dense.
             array.attach_grad(stype="row_sparse" if arrays[0].stype == "csr" and array.stype == "default" else None)
@@ -148,7 +148,8 @@ class OnHost:
         results, backward = run_recorded(functools.partial(compute, self._node, needed), arrays, needed, training)
         outputs = [from_host(result.detach(), device) for result in results]
         for slot in self._written:
-            copy_up(host_tensor(arrays[slot]), inputs[slot].data)
+            if given[slot] is None:  # A sparse state is on the host, where it was written.
+                copy_up(host_tensor(arrays[slot]), inputs[slot].data)
         return tuple(map(as_sparse_placeholder, attached(outputs, inputs, backward), map(sparse_array, outputs)))
 
 

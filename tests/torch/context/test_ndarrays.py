@@ -133,11 +133,12 @@ def test_an_operator_with_no_translation_runs_on_the_host_with_one_warning(gpu, 
     assert_array_equal(nd.khatri_rao(left, right).asnumpy(), [[5, 12], [15, 24]])
 
 
-def test_sparse_arrays_belong_to_the_card(gpu):
+@pytest.mark.parametrize("by_default", [False, True])
+def test_sparse_arrays_belong_to_the_card(gpu, by_default):
     dense = np.array([[0, 2, 0], [3, 0, 0]], "float32")
     matrix, weight = nd.sparse.csr_matrix(dense, ctx=gpu), nd.ones((3, 2), gpu)
     weight.attach_grad(stype="row_sparse")
-    with mx.autograd.record():
+    with gpu if by_default else mx.cpu(), mx.autograd.record():
         product = nd.sparse.dot(matrix, weight)
     product.backward()
     assert {array.context for array in (matrix, matrix.data, matrix.indices, product, weight.grad)} == {gpu}
