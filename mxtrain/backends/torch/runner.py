@@ -13,7 +13,7 @@ from torch import Tensor
 from mxtrain.backends.device import DeviceRunner, sparse_gradients
 from mxtrain.backends.torch import generators, precision, updates
 from mxtrain.backends.torch import workers as distributed
-from mxtrain.backends.torch.arrays import TABLE, Views, device_of, wait_for
+from mxtrain.backends.torch.arrays import Views, device_of, find, wait_for
 from mxtrain.backends.torch.bounds import Faults
 from mxtrain.backends.torch.compiling import CompiledPass
 from mxtrain.backends.torch.context import tape
@@ -67,8 +67,9 @@ class TorchRunner(DeviceRunner):
         if self.context.device_type != "gpu" and not plan.calls_mxnet:
             release_threads(self._order_token)
         with precision.for_pass(self._precision), self._random_numbers(plan, batch, task):
-            if compiled and compiled.is_possible(params, fed, self._tensors(self.grads, plan.trained)):
-                downloads = self._run_compiled(plan, compiled, params, fed)
+            grads = self._tensors(self.grads, plan.trained) if compiled else []
+            if compiled and compiled.is_possible(params, fed, grads):
+                downloads = self._run_compiled(plan, compiled, params, fed, grads)
             else:
                 downloads = self._run(plan, [*params, *fed], task)
         self._finish()
@@ -99,9 +100,9 @@ class TorchRunner(DeviceRunner):
         return downloads
 
     def _run_compiled(
-        self, plan: TorchPlan, compiled: CompiledPass, params: list[Tensor], fed: list[Tensor]
+        self, plan: TorchPlan, compiled: CompiledPass, params: list[Tensor], fed: list[Tensor], grads: list[Tensor]
     ) -> list[Download]:
-        results, faults = compiled(params, fed, self._tensors(self.grads, plan.trained))
+        results, faults = compiled(params, fed, grads)
         names = [*plan.objective.slots, *(("gradient", name) for name in plan.probes)]
         return [Download(dict(zip(names, results, strict=True)), faults, self._card, results)]
 
@@ -119,11 +120,9 @@ class TorchRunner(DeviceRunner):
 
     def _targets(self, names: Sequence[str]) -> list[tape.Target]:
         """Where `tape.deliver` writes the gradients."""
-        dense = [name for name in names if type(self.grads[name]) is mx.nd.NDArray]
-        tensors = dict(zip(dense, self._tensors(self.grads, dense), strict=True))
-        sparse = {name: self.grads[name] for name in names if name not in tensors}
-        targets = tensors | {name: TABLE.get(grad.handle.value) or grad for name, grad in sparse.items()}
-        return [targets[name] for name in names]
+        grads = [self.grads[name] for name in names]
+        dense = iter(self._views([grad for grad in grads if type(grad) is mx.nd.NDArray]))
+        return [next(dense) if type(grad) is mx.nd.NDArray else find(grad) or grad for grad in grads]
 
     def _finish(self) -> None:
         if self._shares_card:

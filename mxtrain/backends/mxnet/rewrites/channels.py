@@ -7,7 +7,7 @@ import math
 import attrs
 
 from mxtrain.backends.mxnet.rewrites.pooling import is_monotone
-from mxtrain.backends.mxnet.rewrites.work import is_heavy, reuses_weights
+from mxtrain.backends.mxnet.rewrites.work import is_heavy, is_on_images, reuses_weights
 from mxtrain.graph.nodes import PREFIX, Node, Tensor, op, variable
 from mxtrain.graph.rules import Facts, Rule
 from mxtrain.graph.shapes import Shape
@@ -120,7 +120,7 @@ def _paddable(facts: Facts, width: int) -> set[Node]:
         if node.op != "Convolution":
             if follows and _treats_channels_apart(node):
                 found.add(node)
-        elif is_heavy(node, facts, times=0) and _growth(node, facts, width) <= _MAX_GROWTH:
+        elif is_on_images(node, facts) and _growth(node, facts, width) <= _MAX_GROWTH:
             channels = _channels(node, facts)
             has_input = follows or channels <= 3 or channels % width == 0 or _outweighs_a_copy(node, facts)
             if has_input and (node.option("num_group") == 1 or _is_depthwise(node, facts)):
@@ -172,10 +172,9 @@ class _Padder:
         channels, groups = self.facts.shapes[data][1], node.option("num_group")
         wide_filters, wide_channels = _rounded(filters, self.width), _rounded(channels, self.width)
         depthwise = _is_depthwise(node, self.facts)
-        if channels <= 3 and not depthwise and data not in self.padded:
-            wide_channels = channels  # oneDNN has a kernel of its own for images.
-        growth = wide_filters / filters * (1 if depthwise else wide_channels / channels)
-        if not (groups == 1 or depthwise) or not 1 < growth <= _MAX_GROWTH:
+        if channels <= 3 and not depthwise:
+            wide_channels = channels
+        if not (groups == 1 or depthwise) or not 1 < _growth(node, self.facts, self.width) <= _MAX_GROWTH:
             return False
         if not depthwise and not reuses_weights(node, self.facts):
             return False

@@ -31,13 +31,20 @@ def is_large(tensor: Tensor, facts: Facts) -> bool:
     return shape is not None and math.prod(shape) >= MIN_VALUES and facts.dtypes[tensor] == np.float32
 
 
-def is_heavy(convolution: Node, facts: Facts, times: int = 1) -> bool:
-    """Whether a convolution is on float32 images, channels first, and has `times` the work that a rewrite needs."""
-    output, weight = facts.shapes.get(Tensor(convolution), ()), facts.shapes.get(convolution.inputs[1], ())
-    if len(output) != 4 or convolution.option("layout") not in (None, "NCHW"):
+def is_on_images(convolution: Node, facts: Facts) -> bool:
+    """Whether a convolution is on float32 images, channels first."""
+    output = Tensor(convolution)
+    if len(facts.shapes.get(output, ())) != 4 or convolution.option("layout") not in (None, "NCHW"):
         return False
-    work = math.prod(output) * math.prod(weight[1:])
-    return work >= times * MIN_WORK and facts.dtypes[Tensor(convolution)] == np.float32
+    return facts.dtypes[output] == np.float32
+
+
+def is_heavy(convolution: Node, facts: Facts, times: int = 1) -> bool:
+    """Whether a convolution is on such images, and has `times` the work that a rewrite needs."""
+    if not is_on_images(convolution, facts):
+        return False
+    output, weight = facts.shapes[Tensor(convolution)], facts.shapes.get(convolution.inputs[1], ())
+    return math.prod(output) * math.prod(weight[1:]) >= times * MIN_WORK
 
 
 def reuses_weights(convolution: Node, facts: Facts) -> bool:
