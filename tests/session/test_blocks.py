@@ -72,25 +72,33 @@ def twin_of(net, make, x):
     return twin
 
 
+def weights_of(net):
+    return np.concatenate([array.ravel() for name, array in arrays(net).items() if name.endswith("weight")])
+
+
+# In ResNet-18, rounding moves values across ReLU's kink. With the inputs' last bit changed, Trainer's own losses differ
+# by up to 4e-4 within ten steps, and its weights by 3% of the distance that they moved.
 @pytest.mark.parametrize(
-    ("make", "shape", "rate"),
+    ("make", "shape", "rate", "tolerance"),
     [
-        (lenet, (1, 28, 28), 0.02),
-        (tied, (5,), 0.02),
-        (lambda: stack(rnn.LSTM(6, 2, layout="NTC", bidirectional=True), nn.Dense(3)), (7, 4), 0.1),
-        (lambda: stack(rnn.GRU(6, layout="NTC"), nn.Dense(3)), (7, 4), 0.1),
-        (lambda: gluon.model_zoo.vision.resnet18_v1(classes=3), (3, 32, 32), 1e-5),
+        (lenet, (1, 28, 28), 0.02, 1e-4),
+        (tied, (5,), 0.02, 1e-4),
+        (lambda: stack(rnn.LSTM(6, 2, layout="NTC", bidirectional=True), nn.Dense(3)), (7, 4), 0.1, 1e-4),
+        (lambda: stack(rnn.GRU(6, layout="NTC"), nn.Dense(3)), (7, 4), 0.1, 1e-4),
+        (lambda: gluon.model_zoo.vision.resnet18_v1(classes=3), (3, 32, 32), 1e-5, 1e-3),
     ],
     ids=["lenet", "shared", "lstm", "gru", "resnet18"],
 )
-def test_ten_steps_agree_with_trainer(make, shape, rate):
+def test_ten_steps_agree_with_trainer(make, shape, rate, tolerance):
     net, data = make(), batches(10, 8, shape=shape)
     trained = session(net, (8, *shape), optimizer=mt.SGD(rate, 0.9, wd=0.01))
-    twin, start = twin_of(net, make, data[0][0]), arrays(net)
+    twin, start = twin_of(net, make, data[0][0]), weights_of(net)
     expected = list(trainer_steps(twin, data, "sgd", learning_rate=rate, momentum=0.9, wd=0.01))
-    assert [trained.step(item).loss for item in data] == pytest.approx(expected, abs=1e-4)
-    assert_close(arrays(net), arrays(twin), 1e-4)
-    assert max(abs(array - start[name]).max() for name, array in arrays(net).items() if name.endswith("weight")) > 5e-4
+    assert [trained.step(item).loss for item in data] == pytest.approx(expected, abs=tolerance)
+    assert_close(arrays(net), arrays(twin), tolerance)
+    assert abs(weights_of(net) - start).max() > 5e-4
+    moved = np.linalg.norm(weights_of(twin) - start)
+    assert np.linalg.norm(weights_of(net) - weights_of(twin)) < 0.1 * moved
     np.testing.assert_allclose(trained.predict(data[0][0])[0], net(mx.nd.array(data[0][0])).asnumpy(), atol=1e-4)
 
 
