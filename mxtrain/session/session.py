@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import mxnet as mx
@@ -10,7 +11,6 @@ import mxnet as mx
 from mxtrain.arrays import ArrayLike
 from mxtrain.errors import InputError, listed, whole
 from mxtrain.graph.calls import LossFunction
-from mxtrain.graph.indices import IndexCheck
 from mxtrain.graph.objective import Mode
 from mxtrain.graph.reduction import Reduction
 from mxtrain.graph.scaling import Scaling
@@ -284,7 +284,7 @@ class Session(SessionBase):
     def _check_values(self, batch: Batch, task: Task) -> None:
         """Refuse labels and ids that the graph can't take. Without a graph, each call is checked as it is made."""
         for check in self._model.checks(task.request(batch)) if self._model.traced else ():
-            check.check(batch.arrays if isinstance(check, IndexCheck) else self._model.params | batch.arrays)
+            check.check(ChainMap(batch.arrays, self._model.params))
 
     def _run(self, batch: Batch, task: Task, accumulates: bool = False) -> tuple[Outputs, Sequence[Part]]:
         """One pass. If it `accumulates`, its gradient comes back in parts too."""

@@ -51,8 +51,8 @@ def corrected_executor(
 def _check_batches(executor: mx.executor.Executor, graph: Graph, inputs: Sequence[str]) -> None:
     """Make `forward` refuse the ids, lengths and, in training, labels that a Session refuses."""
     shapes = tensor_shapes(graph, {name: array.shape for name, array in executor.arg_dict.items()})
-    features = set(inputs) - set(label_names(graph))
-    params = executor.arg_dict.keys() - set(inputs) - set(label_names(graph))
+    labels = set(label_names(graph))
+    features, params = set(inputs) - labels, executor.arg_dict.keys() - set(inputs) - labels
     checks = {True: batch_checks(graph, shapes, inputs, params), False: batch_checks(graph, shapes, features, params)}
     forward, reshape = executor.forward, executor.reshape
 
