@@ -71,7 +71,7 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
     positive = [node.inputs[0] for node in graph.nodes() if node.op in traits.NONNEGATIVE]
     positive += [node.inputs[1] for node in graph.nodes() if node.op in traits.NONNEGATIVE_SECOND]
     positive += [tensor for node in graph.nodes() if node.op.startswith("_sample") for tensor in node.inputs]
-    without_negation = {node.name for node in upstream(positive, stop=traits.SIGN_FREE) if node.is_variable}
+    nonnegative = {node.name for node in upstream(positive, stop=traits.SIGN_FREE) if node.is_variable}
 
     random, batch = np.random.default_rng(rows), {}
     for name, shape in shapes.items():
@@ -82,7 +82,7 @@ def made_up_batch(graph: Graph, specs: Mapping[str, Spec], params: Mapping[str, 
             values = random.integers(max(lows), min(highs), shape, endpoint=True)
         elif name in lengths:
             values = np.ones(shape)
-        elif name in without_negation:
+        elif name in nonnegative:
             values = random.uniform(0.01, 0.99, shape)
         elif dtype.kind == "f":
             values = random.uniform(-1, 1, shape)
@@ -269,9 +269,8 @@ class Verifier:
         plain = session.traced and session.backend == "mxnet" and len(session.contexts) == 1 and not session.bucketed
         if plain and not self.cut and batch.keys() == session.inputs.keys():
             with contextlib.suppress(ShapeError):  # A Session refuses some heads that have a clear prediction.
-                return [
-                    output for output in _isolated_session(session).predict(batch) if output.size
-                ]  # Losses are empty.
+                outputs = _isolated_session(session).predict(batch)
+                return [output for output in outputs if output.size]  # Losses are empty.
         return _on_mxnet(self.graph, batch | self.params)
 
     def differing_in_stages(self, batch: Arrays) -> list[Tensor]:

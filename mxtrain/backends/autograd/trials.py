@@ -49,7 +49,7 @@ def without_side_effects(
     """Call a block with its faulty kernels corrected, and undo what that does to Python's state and the Parameters.
 
     The `watchers` see the calls as the block makes them. A `deterministic` trial uses no random numbers and no batch's
-    statistics. Only a steady one may be `training`.
+    statistics. Only a deterministic one may be `training`.
     """
     parameters = setup.parameters().values()
     own = []

@@ -18,7 +18,7 @@ from mxtrain.data.sources.orders import Survey, rearranged, same_order, survey
 from mxtrain.data.sources.steady import Steady
 from mxtrain.errors import listed
 
-_LARGEST_KEPT = 1 << 25  # Array elements. To undo a rehearsal, values up to this size are copied beforehand.
+_LARGEST_KEPT = 1 << 25  # Array elements. To undo a trial pass, values up to this size are copied beforehand.
 _PER_ITEM = 100  # Copying an item of a list costs about as much as copying so many elements.
 
 

@@ -22,7 +22,7 @@ from mxtrain.errors import InputError
 from mxtrain.runtime.iterators import without_reloading
 from mxtrain.runtime.modes import random_state, set_random_state
 
-_TRIAL_BATCHES = 3  # Batches
+_TRIAL_BATCHES = 3
 
 
 def is_one_shot(source: object) -> bool:

@@ -51,7 +51,7 @@ def signature(batch: object) -> Signature:
 
 
 def have_same_rows(one: Sequence[Signature], other: Sequence[Signature]) -> bool:
-    """Whether two runs of batches are equal, or at least one telling array is, as the labels are after augmentation."""
+    """Whether two runs of batches are equal, or one array that `varies` is, as the labels are after augmentation."""
     if list(map(len, one)) != list(map(len, other)):
         return False
     columns = zip(itertools.zip_longest(*one), itertools.zip_longest(*other), strict=True)
